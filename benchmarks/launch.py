@@ -1,0 +1,157 @@
+"""Measure `launch` beside other launchers, in one run: `python benchmarks/launch.py` (Linux).
+
+Needs `pip install -e ".[benchmarks]"`. Exits with 1 if a target is missed.
+"""
+
+import contextlib
+import importlib
+import io
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from report import Report, seconds
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from helpers import launch, prepare
+from helpers.workers.processes import ensure_server
+
+REPEATS = 15
+
+
+def work() -> None:
+    """One all-reduce and one DDP step."""
+    dist.all_reduce(torch.ones(1))
+    model = DistributedDataParallel(nn.Linear(8, 8))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(torch.randn(4, 8)).sum().backward()
+    optimizer.step()
+
+
+def work_in_own_group(rank: int, world_size: int, file: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=world_size)
+    work()
+    dist.destroy_process_group()
+
+
+def with_spawn(world_size: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(work_in_own_group, (world_size, f"{folder}/store"), world_size)
+
+
+def with_accelerate(world_size: int) -> None:
+    from accelerate import debug_launcher
+
+    def forked() -> None:
+        torch.set_num_threads(1)
+        work()
+
+    debug_launcher(forked, num_processes=world_size)
+
+
+def medians(*runs: Callable[[], float], repeats: int = REPEATS) -> list[float]:
+    """Take turns, so that a busy moment costs every contender alike."""
+    rounds = [[run() for run in runs] for _ in range(repeats)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+
+def first_over_repeat() -> float:
+    ensure_server().close()
+    prepare()
+    server = psutil.Process(ensure_server().process.pid)
+    while server.cpu_percent(0.5) > 1:
+        pass
+    once = partial(seconds, partial(launch, work, world_size=4))
+    return once() / medians(once, repeats=5)[0]
+
+
+def slowest_fault() -> float:
+    """Time each wrong program of the tests, from the call of `launch` to its error."""
+    sys.path.append(str(Path(__file__).parents[1]))
+
+    def provoke(fn: Callable[[], object], error: type[Exception], *_: object) -> None:
+        with contextlib.suppress(error), contextlib.redirect_stdout(io.StringIO()):
+            launch(fn)
+
+    faults = importlib.import_module("tests.workers.faults").FAULTS
+    return max(seconds(partial(provoke, *fault)) for fault in faults.values())
+
+
+def training_seconds(watch: bool) -> float:
+    """Time 300 steps of lesson 06's network: small, so that collectives weigh heavily."""
+
+    def train() -> float:
+        layers = nn.Linear(784, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10)
+        model = DistributedDataParallel(nn.Sequential(*layers))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        images, labels = torch.randn(32, 784), torch.randint(10, (32,))
+        start = time.perf_counter()
+        for _ in range(300):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(images), labels).backward()
+            optimizer.step()
+        return time.perf_counter() - start
+
+    os.environ["BATCHLAB_WATCH"] = str(int(watch))
+    try:
+        return launch(train, world_size=4)[0]
+    finally:
+        del os.environ["BATCHLAB_WATCH"]
+
+
+def added_gib(world_size: int) -> float:
+    """The PSS of the caller, the server and the ranks, less that of the caller beforehand."""
+    caller = os.getpid()
+
+    def measure() -> int:
+        work()
+        dist.barrier()
+        total = 0
+        if dist.get_rank() == 0:
+            family = [psutil.Process(caller), *psutil.Process(caller).children(recursive=True)]
+            total = sum(process.memory_full_info().pss for process in family)
+        dist.barrier()
+        return total
+
+    before = psutil.Process().memory_full_info().pss
+    return (launch(measure, world_size=world_size)[0] - before) / 2**30
+
+
+def main() -> int:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    report = Report()
+    report.target("32 ranks and the server, added PSS in GiB", added_gib(32), at_most=1)
+
+    report.target("first launch / repeat", medians(first_over_repeat, repeats=7)[0], at_most=1.25)
+
+    # accelerate forks this process. Give it the same head start as our server has.
+    torch.optim.SGD(nn.Linear(1, 1).parameters()).step()
+    for ranks in (2, 4, 8):
+        ours, accelerate = medians(
+            partial(seconds, partial(launch, work, world_size=ranks)),
+            partial(seconds, partial(with_accelerate, ranks)),
+        )
+        spawn = seconds(partial(with_spawn, ranks))
+        print(f"{ranks} ranks: launch {ours:.3f} s, accelerate {accelerate:.3f}, spawn {spawn:.2f}")
+        report.target(f"launch / accelerate, {ranks} ranks", ours / accelerate, at_most=1)
+        if ranks == 4:
+            report.target("launch / mp.spawn, 4 ranks", ours / spawn, at_most=1 / 50)
+
+    watched, unwatched = medians(partial(training_seconds, True), partial(training_seconds, False))
+    report.target("training loop, watched / unwatched", watched / unwatched, at_most=1.1)
+    report.target("slowest fault, in seconds", slowest_fault(), at_most=5)
+    return report.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,43 @@
+"""Set-up for `pytest --nbval`, which runs the lessons, the labs' solutions and `tests/`."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import nbformat
+import pytest
+from hypothesis import settings
+from nbval.plugin import IPyNbCell
+
+# Kernels start in the notebook's folder, and the package need not be installed.
+_paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """End each lesson with one more check, in its own kernel: move every control to its ends."""
+    report = yield
+    if report.passed and collector.path.match("notebooks/*.ipynb"):
+        source = "from tests.views.controls import move_every_control\nmove_every_control()"
+        cell = nbformat.v4.new_code_cell(source, execution_count=1)
+        options = defaultdict(bool, check=True)
+        number = len(report.result)
+        report.result.append(
+            IPyNbCell.from_parent(
+                collector, name="Widgets", cell_num=number, cell=cell, options=options
+            )
+        )
+    return report
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        import torch
+
+        needed, found = mark.args[0] if mark.args else 1, torch.cuda.device_count()
+        if found < needed:
+            pytest.skip(f"needs {needed} CUDA device(s), and this machine has {found}")

@@ -1,0 +1,25 @@
+name: batchlab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - pytorch>=2.11
+  - torchvision
+  - numpy
+  - matplotlib-base>=3.8
+  - jupyterlab>=4
+  - ipykernel
+  - ipython
+  - ipywidgets>=8
+  - cloudpickle>=3
+  - psutil
+  - tqdm
+  - nbformat
+  - nbclient
+  - pytest>=8
+  - nbval>=0.11
+  - hypothesis
+  - pip
+  - pip:
+      - -e .

@@ -1,0 +1,55 @@
+"""Batch Lab's plumbing: processes, pretend devices, memory figures, drawings and checks.
+
+Names are loaded on first use, so that a rank imports only what it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from helpers import memory, views
+    from helpers.course.errors import expect_error
+    from helpers.emulation.devices import virtual_devices
+    from helpers.workers.backends import device
+    from helpers.workers.bars import progress
+    from helpers.workers.collectives import record_collectives
+    from helpers.workers.errors import CollectiveError, WorkerError
+    from helpers.workers.launcher import launch, prepare
+
+__all__ = [
+    "CollectiveError",
+    "WorkerError",
+    "device",
+    "expect_error",
+    "launch",
+    "memory",
+    "prepare",
+    "progress",
+    "record_collectives",
+    "views",
+    "virtual_devices",
+]
+
+_HOMES = {
+    "CollectiveError": "workers.errors",
+    "WorkerError": "workers.errors",
+    "device": "workers.backends",
+    "expect_error": "course.errors",
+    "launch": "workers.launcher",
+    "prepare": "workers.launcher",
+    "progress": "workers.bars",
+    "record_collectives": "workers.collectives",
+    "virtual_devices": "emulation.devices",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,16 @@
+"""The data set, the small models and the training loop that lessons share."""
+
+from helpers.course.images import CLASSES, batches, fashion_mnist
+from helpers.course.models import convnet, mlp, video_net
+from helpers.course.training import accuracy, train
+
+__all__ = [
+    "CLASSES",
+    "accuracy",
+    "batches",
+    "convnet",
+    "fashion_mnist",
+    "mlp",
+    "train",
+    "video_net",
+]

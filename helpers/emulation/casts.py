@@ -1,0 +1,107 @@
+"""CUDA's autocast policy, applied to meta tensors.
+
+The list of operators comes from PyTorch's own `AutocastCUDA` registrations, which CPU-only builds
+have too. Our rules hang on a dispatch key that PyTorch leaves unused, so no kernel is replaced.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+SPARE_KEY: Any = torch.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
+_CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
+
+# Any other operator on CUDA's list takes fp32 inputs.
+LOW_PRECISION = frozenset(
+    """_convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d
+    conv_transpose3d linear matmul mm mv bmm addmm addmv addr addbmm baddbmm einsum chain_matmul
+    linalg_multi_dot linalg_vecdot prelu lstm_cell gru_cell rnn_relu_cell rnn_tanh_cell
+    _thnn_fused_lstm_cell _thnn_fused_gru_cell scaled_dot_product_attention
+    _scaled_dot_product_flash_attention cudnn_convolution cudnn_convolution_transpose
+    _cudnn_rnn""".split()  # noqa: SIM905
+)
+FP32_RESULT = frozenset(
+    """softmax log_softmax sum prod cumsum cumprod linalg_vector_norm
+    linalg_matrix_norm""".split()  # noqa: SIM905
+)
+WIDEST_INPUT = frozenset(
+    """addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot
+    scatter_add""".split()  # noqa: SIM905
+)
+
+
+@contextmanager
+def cuda_casts() -> Iterator[None]:
+    """Inside this block, `torch.autocast` casts meta tensors as it would cast CUDA's."""
+    weights: dict[Tensor, Tensor] = {}
+    stock_init = torch.autocast.__init__
+
+    def use_cpu_switch(self: Any, device_type: str, dtype: Any = None, *a: Any, **k: Any) -> None:
+        """The CPU's switch works with no GPU, and activation checkpointing restores it."""
+        inherited = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        stock_init(self, "cpu", dtype or inherited or torch.float16, *a, **k)
+
+    with (
+        torch.library._scoped_library("aten", "IMPL") as listed,
+        torch.library._scoped_library("_", "IMPL") as others,
+        torch._C._PreserveDispatchKeyGuard(),  # type: ignore[attr-defined]
+        patch.object(torch, "clear_autocast_cache", weights.clear),
+        patch.object(torch.autocast, "__init__", use_cpu_switch),
+    ):
+        others.fallback(torch.library.fallthrough_kernel, SPARE_KEY.name)
+        for op in _cuda_autocast_list():
+            listed.impl(op, partial(_run_cast, op, weights), SPARE_KEY.name)
+        torch._C._dispatch_tls_set_dispatch_key_included(SPARE_KEY, True)
+        torch._C._dispatch_tls_set_dispatch_key_excluded(SPARE_KEY, False)
+        yield
+
+
+@cache
+def _cuda_autocast_list() -> list[Any]:
+    ops = []
+    for name in torch._C._dispatch_get_all_op_names():
+        namespace, _, short_name = name.partition("::")
+        listed = torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")
+        if namespace == "aten" and listed:
+            packet, _, overload = short_name.partition(".")
+            ops.append(getattr(getattr(aten, packet), overload or "default"))
+    return ops
+
+
+def _is_castable(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_meta and value.dtype in _CASTABLE
+
+
+def _run_cast(op: Any, weights: dict[Tensor, Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    name, low = op.overloadpacket.__name__, torch.get_autocast_dtype("cpu")
+
+    def cast(dtype: torch.dtype, x: Tensor) -> Tensor:
+        if not _is_castable(x) or x.dtype == dtype:
+            return x
+        is_weight = x.requires_grad and x.is_leaf and not x._is_view()
+        if dtype == low and is_weight and torch.is_autocast_cache_enabled():
+            return weights[x] if x in weights else weights.setdefault(x, x.to(dtype))
+        return x.to(dtype)
+
+    with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(SPARE_KEY)):
+        if not torch.is_autocast_enabled("cpu"):
+            return op(*args, **kwargs)
+        if name in FP32_RESULT:
+            has_dtype = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
+            if _is_castable(args[0]) and not has_dtype:
+                if "softmax" in name and args[0].dtype == torch.float16:
+                    return getattr(aten, f"_{name}")(*args[:2], True)  # Widens without a copy.
+                kwargs["dtype"] = torch.float32
+            return op(*args, **kwargs)
+        all_low = all(x.dtype == low for x in tree_leaves(args) if _is_castable(x))
+        stays_low = name in LOW_PRECISION or (name in WIDEST_INPUT and all_low)
+        dtype = low if stays_low else torch.float32
+        args, kwargs = tree_map_only(Tensor, partial(cast, dtype), (args, kwargs))
+        return op(*args, **kwargs)

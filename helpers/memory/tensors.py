@@ -1,0 +1,176 @@
+"""Counting the tensors that are alive. The one file of `memory` with private PyTorch names."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from helpers.memory.events import Event, describe_bytes, describe_split, split_at_peak, timeline
+
+_DEFAULT_KINDS = {"forward": "activations", "backward": "temporaries", "optimizer": "temporaries"}
+_WRAPS_PYTHON_DATA = torch.ops.aten.lift_fresh.default  # `torch.tensor([...])` appears only so.
+_WRAPS_A_STORAGE = torch.ops.aten.set_.source_Storage  # `deepcopy` does that to the original.
+
+
+@dataclass
+class Usage:
+    """Measured bytes of tensors, unrounded. Scratch memory inside a kernel is not seen."""
+
+    _log: list[tuple[int, int, str, str, int]] = field(default_factory=list)
+    _kinds: list[str] = field(default_factory=list)  # A kind is often known only afterwards.
+
+    @property
+    def events(self) -> list[Event]:
+        return [Event(key, size, self._kinds[key], *rest) for key, size, *rest in self._log]  # type: ignore[arg-type]
+
+    @property
+    def peak(self) -> int:
+        return max(accumulate(entry[1] for entry in self._log), default=0)
+
+    @property
+    def current(self) -> int:
+        """The bytes alive now, or at the end of the block once it has ended."""
+        return sum(entry[1] for entry in self._log)
+
+    @property
+    def by_kind(self) -> dict[str, int]:
+        return split_at_peak(self.events)
+
+    @property
+    def timeline(self) -> dict[str, list[int]]:
+        return timeline(self.events)
+
+    def __repr__(self) -> str:
+        return f"Measured peak: {describe_bytes(self.peak)}{describe_split(self.by_kind)}"
+
+
+class Tracker(TorchDispatchMode):
+    """Logs each storage that an operator makes, and its release. A view makes none."""
+
+    def __init__(self, meta: bool = False) -> None:
+        super().__init__()
+        self.usage = Usage()
+        self.run: Callable[[Any, Any, Any], Any] = lambda op, args, kwargs: op(*args, **kwargs)
+        self.phase, self.step = "start", 1
+        self._meta = meta
+        self._live: dict[int, tuple[int, int, weakref.ref[Any]]] = {}  # id: number, bytes, guard
+        self._hooks = ExitStack()
+
+    def __enter__(self) -> "Tracker":
+        self.phase = "forward"
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._hooks.close()
+        self._live.clear()
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = set() if op is _WRAPS_PYTHON_DATA else set(map(id, self._storages((args, kwargs))))
+        if op is _WRAPS_A_STORAGE:
+            given.add(id(args[1]))
+        result = self.run(op, args, kwargs or {})
+        if self.phase != "optimizer":
+            self.phase = "forward" if torch._C._current_graph_task_id() == -1 else "backward"
+        name, kind = op.overloadpacket.__name__, _DEFAULT_KINDS[self.phase]
+        if name == "_to_copy" and any(self._kind_of(key) == "parameters" for key in given):
+            kind = "weight casts"
+        for storage in self._storages(result):
+            if id(storage) in self._live or id(storage) not in given:
+                self._note(storage, kind, name)
+        return result
+
+    def count(self, tensors: Any, kind: str) -> None:
+        """Count these tensors, if they are not counted yet, and call them `kind`."""
+        for storage in self._storages(tensors):
+            self._note(storage, kind, "")
+            if id(storage) in self._live:
+                self.usage._kinds[self._live[id(storage)][0]] = kind
+
+    def follow(self, thing: Any) -> None:
+        """Count what a module, an optimizer or some tensors hold, now and later."""
+        if isinstance(thing, nn.Module):
+            attributes = [list(vars(module).values()) for module in thing.modules()]
+            self.count(attributes, "buffers")
+            self._follow_parameters(list(thing.parameters()))
+        elif isinstance(thing, Optimizer):
+            self._follow_parameters([p for group in thing.param_groups for p in group["params"]])
+            self.count(list(thing.state.values()), "optimizer")
+            self._hooks.enter_context(thing.register_step_pre_hook(self._before_step))
+            self._hooks.enter_context(thing.register_step_post_hook(self._after_step))
+        elif any(isinstance(leaf, Tensor) for leaf in tree_leaves(thing)):
+            uncounted = (s for s in self._storages(thing) if id(s) not in self._live)
+            for storage in uncounted:
+                self._note(storage, "inputs", "")
+        else:
+            raise TypeError(
+                f"track counts modules, optimizers and tensors, not a {type(thing).__name__}"
+            )
+
+    def _follow_parameters(self, parameters: list[Any]) -> None:
+        self.count(parameters, "parameters")
+        self.count([parameter.grad for parameter in parameters], "gradients")
+        for parameter in parameters:
+            if parameter.requires_grad:
+                hook = parameter.register_post_accumulate_grad_hook(self._after_gradient)
+                self._hooks.enter_context(hook)
+
+    def _after_gradient(self, parameter: Tensor) -> None:
+        self.count(parameter.grad, "gradients")
+
+    def _before_step(self, *_: Any) -> None:
+        self.phase = "optimizer"
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self.count(list(optimizer.state.values()), "optimizer")
+        self.phase, self.step = "forward", self.step + 1
+
+    def _kind_of(self, key: int) -> str | None:
+        return self.usage._kinds[self._live[key][0]] if key in self._live else None
+
+    def _storages(self, value: Any) -> Iterator[torch.UntypedStorage]:
+        for tensor in tree_leaves(value):
+            if isinstance(tensor, Tensor) and tensor.is_meta == self._meta:
+                if tensor.is_sparse:
+                    yield from self._storages([tensor._indices(), tensor._values()])
+                elif tensor.layout == torch.strided:
+                    yield tensor.untyped_storage()
+
+    def _note(self, storage: torch.UntypedStorage, kind: str, op: str) -> None:
+        key, size = id(storage), storage.nbytes()
+        if key in self._live:
+            if self._live[key][1] == size:
+                return
+            self._release(key)  # It was resized.
+        if size:
+            number = len(self.usage._kinds)
+            self._live[key] = number, size, weakref.ref(storage, partial(self._release, key))
+            self.usage._kinds.append(kind)
+            self.usage._log.append((number, size, self.phase, op, self.step))
+
+    def _release(self, key: int, _: Any = None) -> None:
+        number, size, _ = self._live.pop(key)
+        self.usage._log.append((number, -size, self.phase, "", self.step))
+
+
+@contextmanager
+def track(*existing: Any) -> Iterator[Usage]:
+    """Measure the tensors made in the block, and those of the given modules, optimizers, tensors.
+
+    The result has `peak` and `current` in bytes, `by_kind` at the peak, `events` and `timeline`.
+    """
+    tracker = Tracker()
+    with tracker._hooks:
+        for thing in existing:
+            tracker.follow(thing)
+        with tracker:
+            yield tracker.usage

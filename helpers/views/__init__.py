@@ -1,0 +1,24 @@
+"""Figures and widgets. Each function draws plain data, and its title states the point."""
+
+from helpers.views.batchnorm import normalization
+from helpers.views.charts import bars, lines, seeds
+from helpers.views.collectives import exchange
+from helpers.views.memory import blocks, breakdown, meters, timeline
+from helpers.views.samples import images, scatter_gather, shares
+from helpers.views.widgets import explore
+
+__all__ = [
+    "bars",
+    "blocks",
+    "breakdown",
+    "exchange",
+    "explore",
+    "images",
+    "lines",
+    "meters",
+    "normalization",
+    "scatter_gather",
+    "seeds",
+    "shares",
+    "timeline",
+]

@@ -1,0 +1,39 @@
+"""What BatchNorm does to each rank's samples."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from helpers.views.canvas import INK, MARKERS, WIDTH, Picture, rank_colour, write
+
+
+def normalization(
+    panels: Mapping[str, Sequence[Any]], title: str, *, unit: str = "rank"
+) -> Picture:
+    """Draw one value for each sample, in panels side by side. A dash marks each rank's mean.
+
+    `panels` maps a heading, such as "input", to one list of values for each rank.
+    """
+    picture, width = Picture(title, 2.95), (WIDTH - 0.25) / len(panels)
+    for index, (heading, rows) in enumerate(panels.items()):
+        axes, start = picture.area(0.72 + index * width, 0.3, width - 0.62, 1.8), 0
+        for rank, row in enumerate(rows):
+            values = torch.as_tensor(row).detach().flatten().double()
+            places, colour = range(start, start + len(values)), rank_colour(rank)
+            axes.plot(places, values, MARKERS[rank % 6], c=colour, ms=5.5, label=f"{unit} {rank}")
+            ends = start - 0.4, start + len(values) - 0.6
+            axes.plot(ends, [values.mean()] * 2, color=colour, lw=1.5)
+            start += len(values)
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, -2), max(high, 2))
+        axes.axhline(0, color="#cccccc", lw=0.8, zorder=0)
+        axes.set_xticks(range(0, start, max(1, start // 4)))
+        axes.set_xlabel("sample", size=9.5)
+        write(axes, 0, 1.09, heading, style="italic", transform=axes.transAxes)
+    first = picture.axes[0]
+    first.set_ylabel("value", size=9.5)
+    first.plot([], [], color=INK, lw=1.5, label=f"a {unit}'s mean")
+    handles, labels = first.get_legend_handles_labels()
+    picture.legend(handles, labels, loc="lower center", ncols=5, frameon=False, fontsize=9)
+    return picture

@@ -1,0 +1,142 @@
+"""Bars, lines, and one dot for each seed."""
+
+from collections.abc import Mapping, Sequence
+from statistics import mean
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
+
+from helpers.views.canvas import (
+    FAINT,
+    INK,
+    MARKERS,
+    SERIES,
+    WIDTH,
+    Picture,
+    label_margin,
+    plain,
+    rank_colour,
+    write,
+)
+
+Reference = tuple[str, float]
+
+
+def rows_chart(
+    title: str, labels: Sequence[Any], xlabel: str, top: float = 0.3
+) -> tuple[Picture, Axes]:
+    """Start a chart with one labelled row for each entry, the first on top."""
+    height, left = 0.33 * len(labels) + 0.1, label_margin(labels)
+    picture = Picture(title, top + height + 0.55)
+    axes = picture.area(left, top, WIDTH - left - 0.3, height)
+    axes.set_yticks(range(len(labels)), [str(label) for label in labels], parse_math=False)
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.set_xlabel(xlabel, size=9.5)
+    return picture, axes
+
+
+def mark(axes: Axes, reference: Reference | None) -> None:
+    """Draw a labelled vertical line."""
+    if reference:
+        label, value = reference
+        axes.axvline(value, color=INK, ls="--", lw=1, zorder=0.8)
+        low, high = axes.get_xlim()
+        side = "right" if value > (low + high) / 2 else "left"
+        write(
+            axes,
+            value,
+            1,
+            label,
+            va="bottom",
+            ha=side,
+            size=9,
+            transform=axes.get_xaxis_transform(),
+        )
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def bars(
+    values: Mapping[Any, float],
+    title: str,
+    xlabel: str,
+    *,
+    reference: Reference | None = None,
+    ranks: Sequence[int] | None = None,
+) -> Picture:
+    """Draw one labelled bar for each entry. `ranks` gives each bar the colour of a rank."""
+    numbers = [float(value) for value in values.values()]
+    picture, axes = rows_chart(title, list(values), xlabel, 0.3 if reference else 0.05)
+    colours = SERIES[0] if ranks is None else [rank_colour(rank) for rank in ranks]
+    drawn = axes.barh(range(len(numbers)), numbers, 0.68, color=colours)
+    behind = {"fc": "white", "ec": "none", "pad": 1}
+    axes.bar_label(drawn, [number(value) for value in numbers], padding=4, size=9, bbox=behind)
+    axes.margins(x=0.13)
+    mark(axes, reference)
+    return picture
+
+
+def seeds(
+    runs: Mapping[Any, Sequence[float]], title: str, xlabel: str = "test accuracy"
+) -> Picture:
+    """Draw each setting's accuracies, one dot for each seed, with their mean."""
+    picture, axes = rows_chart(title, list(runs), f"{xlabel} (one dot for each seed)", 0.05)
+    for row, values in enumerate(map(plain, runs.values())):
+        spread = [row + 0.16 * (seed - (len(values) - 1) / 2) for seed in range(len(values))]
+        axes.plot(values, spread, "o", color=SERIES[0], mec="white", mew=0.5, ms=6.5)
+        axes.annotate(
+            f"mean {mean(values):.1%}",
+            (max(values), row),
+            (9, 0),
+            textcoords="offset points",
+            va="center",
+            size=9,
+        )
+    low, high = axes.get_xlim()
+    axes.set_xlim(low, high + 0.17 * (high - low))
+    axes.set_xticks(
+        [tick for tick in axes.get_xticks() if low <= tick <= min(1, axes.get_xlim()[1])]
+    )
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(axis="y", color="#e6e6e6")
+    return picture
+
+
+def lines(
+    x: Sequence[float],
+    series: Mapping[str, Sequence[float]],
+    title: str,
+    xlabel: str,
+    ylabel: str,
+    *,
+    log: str = "",
+    reference: Reference | None = None,
+) -> Picture:
+    """Draw each series against `x`. `log` is "x", "y" or "xy"; `reference` marks a value of x."""
+    x, legend = plain(x), 0.45 + label_margin(list(series))
+    picture = Picture(title, 3.15)
+    axes = picture.area(0.95, 0.2, WIDTH - 1.1 - legend, 2.4)
+    for index, (name, y) in enumerate(series.items()):
+        style: dict[str, Any] = {"color": SERIES[index % 6], "marker": MARKERS[index % 6], "ms": 5}
+        axes.plot(x, plain(y), label=name, markevery=max(1, len(x) // 10), **style)
+    if "x" in log:
+        axes.set_xscale("log", base=2)
+    if "y" in log:
+        axes.set_yscale("log")
+    elif min(min(plain(y)) for y in series.values()) >= 0:
+        axes.set_ylim(bottom=0)
+    if len(x) <= 10:
+        axes.set_xticks(x)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+        axis.set_minor_locator(NullLocator())
+    axes.set_xlabel(xlabel, size=9.5)
+    axes.set_ylabel(ylabel, size=9.5)
+    axes.grid(color=FAINT, alpha=0.2)
+    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
+    mark(axes, reference)
+    return picture

@@ -1,0 +1,89 @@
+"""Which sample goes where. A sample is a numbered box in its device's colour."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from helpers.views.canvas import FAINT, WIDTH, Picture, arrow, plain, rank_colour, tile, write
+
+_ROW = 0.3
+
+
+def shares(
+    panels: Mapping[str, Sequence[Any]], title: str, *, unit: str = "rank", step: int | None = None
+) -> Picture:
+    """Draw, side by side, the samples that each rank got. A repeated sample is hollow.
+
+    `panels` maps a heading to one list of sample numbers for each rank. `step` is the per-device
+    batch, if gaps should show where the steps end.
+    """
+    tables = {heading: plain(rows) for heading, rows in panels.items()}
+    height = max(map(len, tables.values()))
+    repeats = any(sum(map(len, rows)) > len(set().union(*rows)) for rows in tables.values())
+    picture = Picture(title, 0.45 + _ROW * height + 0.27 * repeats)
+    sheet, width = picture.sheet(), (WIDTH - 0.1) / len(tables)
+    for index, (heading, rows) in enumerate(tables.items()):
+        left, longest = 0.12 + index * width, max(1, *map(len, rows))
+        slots = longest + (0.5 * ((longest - 1) // step) if step else 0)
+        size = min(0.36, (width - 0.9) / slots)
+        write(sheet, left, 0.15, heading, style="italic")
+        for rank, row in enumerate(rows):
+            write(sheet, left, 0.5 + rank * _ROW, f"{unit} {rank}")
+            if not row:
+                write(sheet, left + 0.75, 0.5 + rank * _ROW, "idle", color=FAINT)
+        seen = set()
+        for column in range(longest):
+            x = left + 0.75 + size * (column + (0.5 * (column // step) if step else 0))
+            for rank, row in enumerate(rows):
+                for sample in row[column : column + 1]:
+                    y = 0.5 + rank * _ROW
+                    tile(sheet, x, y, (size, 0.24), sample, rank_colour(rank), sample in seen)
+                    seen.add(sample)
+    if repeats:
+        note = "A hollow box is a sample that is read more than once."
+        write(sheet, 0.12, 0.52 + _ROW * height, note, size=8.5, color="#555555")
+    return picture
+
+
+def scatter_gather(chunks: Sequence[Any], devices: int, title: str) -> Picture:
+    """Draw a batch being cut into `chunks`, run on `devices` devices, and joined again."""
+    chunks = plain(chunks)
+    picture, left, room = Picture(title, 2.75), 1.25, WIDTH - 1.35
+    sheet, slot = picture.sheet(), room / devices
+    total = sum(map(len, chunks))
+    size = min(0.34, room / max(1, total))
+    inner = min(0.34, 0.86 * slot / max(1, *map(len, chunks)))
+    stages = ("the batch", "scatter", "replicate, apply", "gather", "the output")
+    for y, stage in zip((0.3, 0.78, 1.38, 1.98, 2.45), stages, strict=True):
+        write(sheet, 0.1, y, stage, style="normal" if stage.startswith("the") else "italic")
+    x = left + (room - total * size) / 2
+    for device in range(devices):
+        chunk = chunks[device] if device < len(chunks) else []
+        middle, colour = left + (device + 0.5) * slot, rank_colour(device)
+        frame = colour if chunk else "#cccccc"
+        tile(sheet, middle - 0.468 * slot, 1.38, (1.04 * slot, 0.66), "", frame, hollow=True)
+        write(sheet, middle, 1.2, f"device {device}", ha="center", size=8.5)
+        if not chunk:
+            write(sheet, middle, 1.5, "idle", ha="center", color=FAINT)
+            continue
+        source = x + size * (len(chunk) - 0.1) / 2
+        arrow(sheet, (source, 0.44), (middle, 1.03), colour)
+        arrow(sheet, (middle, 1.73), (source, 2.31), colour)
+        for position, sample in enumerate(chunk):
+            inside = middle + inner * (position + 0.05 - len(chunk) / 2)
+            tile(sheet, inside, 1.5, (inner, 0.24), sample, colour)
+            for y in (0.3, 2.45):
+                tile(sheet, x, y, (size, 0.24), sample, colour)
+            x += size
+    return picture
+
+
+def images(pixels: Sequence[Any], labels: Sequence[str], title: str) -> Picture:
+    """Draw a row of 1×H×W images with their labels."""
+    size = min(1.0, (WIDTH - 0.2) / len(labels))
+    picture = Picture(title, size + 0.3)
+    for index, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        axes = picture.area(0.12 + index * size, 0.03, 0.92 * size, 0.92 * size)
+        axes.imshow(image[0], cmap="gray_r")
+        axes.set_axis_off()
+        write(axes, 0.5, -0.18, label, ha="center", size=8.5, transform=axes.transAxes)
+    return picture

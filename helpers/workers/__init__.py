@@ -1,0 +1,1 @@
+"""`launch`: processes, their output, their collectives and their faults."""

@@ -1,0 +1,22 @@
+"""Run in a lesson's kernel after its last cell: see conftest.py."""
+
+import gc
+
+from helpers.views.widgets import Explorer
+
+
+def move_every_control():
+    explorers = [thing for thing in gc.get_objects() if type(thing) is Explorer]
+    for explorer in explorers:
+        controls = explorer.controls.items()
+        for name, control in controls:
+            start, pictures = control.index, set()
+            for control.index in (0, len(control.options) - 1):  # noqa: B020
+                assert not explorer.problem.value, f"{name}: {explorer.problem.value}"
+                pictures.add(bytes(explorer.image.value))
+            assert len(pictures) == 2, f"{name} does not change the figure"
+            control.index = start
+        for end in (0, 1):
+            for _, control in controls:
+                control.index = end * (len(control.options) - 1)
+                assert not explorer.problem.value, explorer.problem.value

@@ -1,0 +1,124 @@
+import os
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from helpers import WorkerError, launch
+from helpers.workers import processes
+from helpers.workers.system import start_method
+
+from .faults import FAULTS
+from .support import eventually, has_ended
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_named(name, method):
+    fn, expected, words, rank = FAULTS[name]
+    with pytest.raises(expected) as caught:
+        launch(fn, timeout=60)  # A fault that goes unseen would end as a TimeoutError instead.
+    for word in words:
+        assert word in str(caught.value)
+    assert getattr(caught.value, "rank", None) == rank
+    if method == "fork":  # A spawned launch shares nothing with the one before.
+        assert launch(dist.get_rank) == [0, 1]
+
+
+def test_what_was_printed_survives_a_death(method, capsys):
+    def work():
+        print("before", end="")
+        dist.barrier()
+        if dist.get_rank() == 1:
+            os._exit(7)
+        dist.barrier()
+
+    with pytest.raises(WorkerError, match="rank 1 exited with code 7"):
+        launch(work)
+    assert capsys.readouterr().out == "[rank 0] before\n[rank 1] before\n"
+    assert launch(dist.get_rank, world_size=1) == [0]
+
+
+def test_a_timeout_gives_each_ranks_line(method):
+    def work():
+        if dist.get_rank() == 0:
+            time.sleep(600)
+        dist.barrier()
+
+    with pytest.raises(TimeoutError, match=r"rank 0: in work.*sleep\(600\)\n.*rank 1:.*barrier"):
+        launch(work, timeout=1)
+
+
+def test_a_fault_ends_the_loader_workers_too(method, tmp_path):
+    def work():
+        batches = iter(torch.utils.data.DataLoader(torch.arange(99), num_workers=1))
+        next(batches)
+        pids = [child.pid for child in psutil.Process().children()]
+        (tmp_path / "pids").write_text(" ".join(map(str, pids)))
+        os._exit(1)
+
+    with pytest.raises(WorkerError, match="exited with code 1"):
+        launch(work, world_size=1)
+    pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+    assert pids
+    eventually(lambda: all(not psutil.pid_exists(p) or has_ended(psutil.Process(p)) for p in pids))
+
+
+@pytest.mark.skipif(start_method("gloo") != "fork", reason="only Linux has the fork server")
+def test_a_killed_server():
+    def work():
+        dist.barrier()
+        if dist.get_rank() == 0:
+            psutil.Process().parent().kill()
+        time.sleep(600)
+
+    with pytest.raises(WorkerError, match="fork server.* has died"):
+        launch(work, timeout=60)
+    assert launch(dist.get_rank) == [0, 1]
+
+
+@pytest.mark.skipif(start_method("gloo") != "fork", reason="only Linux has the fork server")
+def test_a_server_that_cannot_start_is_quoted(monkeypatch):
+    monkeypatch.setattr(processes, "_server", None)
+    monkeypatch.setattr(processes, "_SERVER", "raise ImportError('no torch here')")
+    with pytest.raises(WorkerError, match="no torch here"):
+        launch(print)
+
+
+def test_an_unpicklable_part_is_named():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"argument 2 \(a lock\)"):
+        launch(print, 1, lock)
+    with pytest.raises(TypeError, match="`lock`, which <lambda> uses"):
+        launch(lambda: lock)
+
+
+def test_a_result_that_cannot_be_unpickled():
+    class Odd:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    with pytest.raises(WorkerError, match="rank 0 returned something that cannot be unpickled"):
+        launch(Odd)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        *(({"world_size": size}, "from 1 to 64") for size in (0, -1, 65, 2.0, "2", True)),
+        ({"backend": "mpi"}, "'gloo', 'nccl' or 'auto'"),
+        ({"backend": "nccl", "world_size": 64}, "a GPU for each rank"),
+        *(({"timeout": timeout}, "positive number") for timeout in (0, "1", float("nan"))),
+    ],
+)
+def test_bad_options_start_nothing(options, words, monkeypatch):
+    monkeypatch.delattr("helpers.workers.launcher.Crew")
+    with pytest.raises(ValueError, match=words):
+        launch(print, **options)
+
+
+def test_a_call_in_place_of_a_function():
+    with pytest.raises(TypeError, match=r"not launch\(train\(x\)\)"):
+        launch(None)
