@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from helpers import memory, views
+    from helpers.auditing.auditor import audit
     from helpers.course.errors import expect_error
     from helpers.emulation.devices import virtual_devices
+    from helpers.labbook.checking import check, hint, summary
     from helpers.workers.backends import device
     from helpers.workers.bars import progress
     from helpers.workers.collectives import record_collectives
@@ -19,13 +21,17 @@ if TYPE_CHECKING:
 __all__ = [
     "CollectiveError",
     "WorkerError",
+    "audit",
+    "check",
     "device",
     "expect_error",
+    "hint",
     "launch",
     "memory",
     "prepare",
     "progress",
     "record_collectives",
+    "summary",
     "views",
     "virtual_devices",
 ]
@@ -33,12 +39,16 @@ __all__ = [
 _HOMES = {
     "CollectiveError": "workers.errors",
     "WorkerError": "workers.errors",
+    "audit": "auditing.auditor",
+    "check": "labbook.checking",
     "device": "workers.backends",
     "expect_error": "course.errors",
+    "hint": "labbook.checking",
     "launch": "workers.launcher",
     "prepare": "workers.launcher",
     "progress": "workers.bars",
     "record_collectives": "workers.collectives",
+    "summary": "labbook.checking",
     "virtual_devices": "emulation.devices",
 }
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -81,6 +82,9 @@ class ShapeRunner:
                 "and have the loss use the model that it is given"
             )
         if not any(t.is_meta for t in tensors):
+            return op(*args, **kwargs)
+        if op.namespace == "c10d":  # A collective writes into tensors that exist already.
+            args = tree_map_only(Tensor, partial(torch.zeros_like, device="cpu"), args)
             return op(*args, **kwargs)
         if name.startswith("_sparse") or any(t.is_sparse for t in tensors):
             raise PredictionError(f"`{name}` makes a sparse tensor, whose size depends on the data")

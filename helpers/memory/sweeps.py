@@ -1,7 +1,8 @@
 """Predictions at many batch sizes, for the price of three."""
 
 from bisect import bisect_right
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,17 +18,15 @@ _LARGEST = 2**31
 class Sweep:
     """One set-up at any per-device batch: `Sweep(model, batch, ...)(64)` is a `Prediction`.
 
-    The arguments are `predict`'s. Samples must lie along dimension 0 of the batch's tensors.
+    The arguments are `predict`'s. `batch` has its samples along dimension 0, or else is a
+    function that makes a batch of a given number of samples.
     If three small steps show that each tensor grows in a straight line with the batch, other
     steps are worked out from them, in milliseconds. If not, each is traced.
     """
 
     def __init__(self, model: nn.Module, batch: Any, **options: Any) -> None:
-        self._model, self._batch, self._options = model, map_tensors(without_data, batch), options
-        lengths = [len(tensor) for tensor in tensors_in(self._batch) if tensor.dim()]
-        if not lengths:
-            raise ValueError("the batch holds no tensor with a dimension for its samples")
-        self._length = lengths[0]
+        self._model, self._options = model, options
+        self._batch_of = batch if callable(batch) else _resizer(batch)
         self._chunks = options.get("devices", 1) if options.get("strategy") == "dp" else 1
         self._base, *others = map(self._trace, _PROBES)
         self._slopes = _slopes(self._base, *others)
@@ -61,18 +60,25 @@ class Sweep:
         return bisect_right(range(1, too_large), nbytes, too_large // 4, key=peak)
 
     def _trace(self, size: int) -> Prediction:
-        def resize(tensor: Tensor) -> Tensor:
-            per_sample = tensor.dim() and len(tensor) == self._length
-            return (
-                tensor.new_empty(size * self._chunks, *tensor.shape[1:]) if per_sample else tensor
-            )
-
-        return predict(self._model, map_tensors(resize, self._batch), **self._options)
+        return predict(self._model, self._batch_of(size * self._chunks), **self._options)
 
     def _work_out(self, size: int) -> Prediction:
         if self._slopes is None or size < _PROBES[0]:  # One sample needs no copy where two do.
             return self._trace(size)
         return replay(_extend(self._base, self._slopes, size), self._base.leaves_out)
+
+
+def _resizer(batch: Any) -> Callable[[int], Any]:
+    shapes = map_tensors(without_data, batch)
+    lengths = [len(tensor) for tensor in tensors_in(shapes) if tensor.dim()]
+    if not lengths:
+        raise ValueError("the batch holds no tensor with a dimension for its samples")
+
+    def resize(samples: int, tensor: Tensor) -> Tensor:
+        per_sample = tensor.dim() and len(tensor) == lengths[0]
+        return tensor.new_empty(samples, *tensor.shape[1:]) if per_sample else tensor
+
+    return lambda samples: map_tensors(partial(resize, samples), shapes)
 
 
 def _slopes(first: Prediction, second: Prediction, third: Prediction) -> list[int] | None:

@@ -61,6 +61,7 @@ class Tracker(TorchDispatchMode):
         self.usage = Usage()
         self.run: Callable[[Any, Any, Any], Any] = lambda op, args, kwargs: op(*args, **kwargs)
         self.phase, self.step = "start", 1
+        self._stepped = False
         self._meta = meta
         self._live: dict[int, tuple[int, int, weakref.ref[Any]]] = {}  # id: number, bytes, guard
         self._hooks = ExitStack()
@@ -75,6 +76,10 @@ class Tracker(TorchDispatchMode):
         self._live.clear()
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **(kwargs or {}))
+        if self._stepped:  # Not before, so that `zero_grad` belongs to the step that it ends.
+            self.phase, self.step, self._stepped = "forward", self.step + 1, False
         given = set() if op is _WRAPS_PYTHON_DATA else set(map(id, self._storages((args, kwargs))))
         if op is _WRAPS_A_STORAGE:
             given.add(id(args[1]))
@@ -132,7 +137,7 @@ class Tracker(TorchDispatchMode):
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self.count(list(optimizer.state.values()), "optimizer")
-        self.phase, self.step = "forward", self.step + 1
+        self._stepped = True
 
     def _kind_of(self, key: int) -> str | None:
         return self.usage._kinds[self._live[key][0]] if key in self._live else None

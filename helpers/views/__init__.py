@@ -1,5 +1,6 @@
 """Figures and widgets. Each function draws plain data, and its title states the point."""
 
+from helpers.views.audits import report
 from helpers.views.batchnorm import normalization
 from helpers.views.charts import bars, lines, seeds
 from helpers.views.collectives import exchange
@@ -17,6 +18,7 @@ __all__ = [
     "lines",
     "meters",
     "normalization",
+    "report",
     "scatter_gather",
     "seeds",
     "shares",

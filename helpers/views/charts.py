@@ -5,7 +5,7 @@ from statistics import mean
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, NullLocator
 
 from helpers.views.canvas import (
     FAINT,
@@ -101,7 +101,7 @@ def seeds(
     axes.set_xticks(
         [tick for tick in axes.get_xticks() if low <= tick <= min(1, axes.get_xlim()[1])]
     )
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.3g}%"))
     axes.grid(axis="y", color="#e6e6e6")
     return picture
 
@@ -122,13 +122,14 @@ def lines(
     axes = picture.area(0.95, 0.2, WIDTH - 1.1 - legend, 2.4)
     for index, (name, y) in enumerate(series.items()):
         style: dict[str, Any] = {"color": SERIES[index % 6], "marker": MARKERS[index % 6], "ms": 5}
+        style["ms"] += 3 * (index == 0)  # It then shows from under a line that equals it.
         axes.plot(x, plain(y), label=name, markevery=max(1, len(x) // 10), **style)
     if "x" in log:
         axes.set_xscale("log", base=2)
     if "y" in log:
         axes.set_yscale("log")
     elif min(min(plain(y)) for y in series.values()) >= 0:
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(bottom=-0.05 * axes.get_ylim()[1])  # A line at zero must not hide in the axis.
     if len(x) <= 10:
         axes.set_xticks(x)
     for axis in (axes.xaxis, axes.yaxis):

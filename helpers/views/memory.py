@@ -36,7 +36,8 @@ def _legend(picture: Picture, kinds: Sequence[str], axes: Axes) -> None:
     handles = [Patch(label=kind, **_look(kind)) for kind in kinds]
     place = 0.5, axes.get_position().y1 + 0.2 / picture.get_figheight()
     options: dict[str, Any] = {"frameon": False, "fontsize": 8.5, "columnspacing": 1}
-    picture.legend(handles=handles, loc="lower center", bbox_to_anchor=place, ncols=6, **options)
+    options["ncols"] = 6 if len(kinds) <= 6 else -(-len(kinds) // 2)
+    picture.legend(handles=handles, loc="lower center", bbox_to_anchor=place, **options)
 
 
 def _visible(splits: Sequence[Mapping[str, float]]) -> list[str]:
@@ -100,33 +101,33 @@ def breakdown(results: Mapping[str, Any], title: str, *, capacity: float | None 
 
 
 def meters(
-    histories: Mapping[str, Sequence[tuple[int, int]]], title: str, *, capacity: float
+    runs: Mapping[str, Sequence[Sequence[tuple[int, int]]]], title: str, *, capacity: float
 ) -> Picture:
-    """Draw (allocated, reserved) readings of a modelled allocator, two panels to a row."""
-    columns = min(2, len(histories))
-    rows, width = -(-len(histories) // columns), (WIDTH - 0.95) / columns
-    height = 1.45 if rows > 1 else 2.0
-    picture = Picture(title, 0.55 + rows * (height + 0.35))
-    for index, (name, history) in enumerate(histories.items()):
+    """Draw a modelled allocator's readings: for each run and step, (allocated, reserved) pairs."""
+    columns = min(2, len(runs))
+    rows, width = -(-len(runs) // columns), (WIDTH - 0.75) / columns
+    height = 1.5 if rows > 1 else 2.0
+    picture = Picture(title, 0.5 + rows * (height + 0.55))
+    for index, (name, steps) in enumerate(runs.items()):
         row, column = divmod(index, columns)
-        axes = picture.area(
-            0.95 + column * width, 0.55 + row * (height + 0.35), width - 0.2, height
-        )
-        allocated, reserved = np.array(history).T / MiB
-        x = np.arange(len(history))
-        axes.fill_between(x, allocated, step="post", fc="#88CCEE", ec="#4a90b0", label="allocated")
-        axes.step(x, reserved, where="post", color=SERIES[0], lw=1.4, label="reserved")
-        axes.axhline(
-            capacity / MiB, color=INK, ls="--", lw=1, label="the most that can be reserved"
-        )
-        axes.set(xlim=(0, len(x)), ylim=(0, 1.05 * capacity / MiB), xticks=[])
+        axes = picture.area(0.75 + column * width, 0.55 + row * (height + 0.55), width - 0.2, height)
+        readings = [reading for step in steps for reading in step] or [(0, 0)]
+        allocated, reserved = np.array(readings).T / (1024 * MiB)
+        x, ends = np.arange(len(readings)), np.cumsum([len(step) for step in steps])
+        axes.fill_between(x, reserved, step="post", fc="#dddddd", ec=INK, lw=0.4, label="reserved")
+        axes.fill_between(x, allocated, step="post", fc=SERIES[0], lw=0, label="allocated")
+        limit = capacity / (1024 * MiB)
+        axes.axhline(limit, color=INK, ls="--", lw=1, label="the most that can be reserved")
+        axes.set(xlim=(0, len(x)), ylim=(0, 1.05 * limit))
+        middles = [end - len(step) / 2 for end, step in zip(ends, steps, strict=True)]
+        axes.set_xticks(middles, [f"step {number + 1}" for number in range(len(steps))])
+        axes.tick_params(axis="x", length=0)
+        axes.vlines(ends[:-1], 0, limit, color=FAINT, lw=0.8)
         write(axes, 0, 1.07, name, style="italic", transform=axes.transAxes)
         if column:
             axes.set_yticks([])
         else:
-            axes.set_ylabel("MiB (predicted)", size=9.5)
-        if row == rows - 1:
-            axes.set_xlabel("allocations and releases, in order", size=9.5)
+            axes.set_ylabel("GiB (predicted)", size=9.5)
     handles, labels = picture.axes[0].get_legend_handles_labels()
     place = 0.5, picture.axes[0].get_position().y1 + 0.22 / picture.get_figheight()
     options: dict[str, Any] = {"frameon": False, "fontsize": 9, "ncols": 3}

@@ -11,36 +11,39 @@ _ROW = 0.3
 def shares(
     panels: Mapping[str, Sequence[Any]], title: str, *, unit: str = "rank", step: int | None = None
 ) -> Picture:
-    """Draw, side by side, the samples that each rank got. A repeated sample is hollow.
+    """Draw the samples that each rank got. A repeated sample is hollow.
 
     `panels` maps a heading to one list of sample numbers for each rank. `step` is the per-device
     batch, if gaps should show where the steps end.
     """
     tables = {heading: plain(rows) for heading, rows in panels.items()}
-    height = max(map(len, tables.values()))
+    height = 0.45 + _ROW * max(map(len, tables.values()))
+    stacked = max(len(row) for rows in tables.values() for row in rows) > 12
+    columns, body = (1, height * len(tables)) if stacked else (len(tables), height)
     repeats = any(sum(map(len, rows)) > len(set().union(*rows)) for rows in tables.values())
-    picture = Picture(title, 0.45 + _ROW * height + 0.27 * repeats)
-    sheet, width = picture.sheet(), (WIDTH - 0.1) / len(tables)
+    picture = Picture(title, body + 0.27 * repeats)
+    sheet, width = picture.sheet(), (WIDTH - 0.1) / columns
+    longest = max(1, *(len(row) for rows in tables.values() for row in rows))
+    places = [column + (0.5 * (column // step) if step else 0) for column in range(longest)]
+    size = min(0.36, (width - 0.9) / (places[-1] + 1))
     for index, (heading, rows) in enumerate(tables.items()):
-        left, longest = 0.12 + index * width, max(1, *map(len, rows))
-        slots = longest + (0.5 * ((longest - 1) // step) if step else 0)
-        size = min(0.36, (width - 0.9) / slots)
-        write(sheet, left, 0.15, heading, style="italic")
-        for rank, row in enumerate(rows):
-            write(sheet, left, 0.5 + rank * _ROW, f"{unit} {rank}")
+        left, top = 0.12 + index % columns * width, index // columns * height
+        write(sheet, left, top + 0.15, heading, style="italic")
+        heights = [top + 0.5 + rank * _ROW for rank in range(len(rows))]
+        for rank, (row, y) in enumerate(zip(rows, heights, strict=True)):
+            write(sheet, left, y, f"{unit} {rank}")
             if not row:
-                write(sheet, left + 0.75, 0.5 + rank * _ROW, "idle", color=FAINT)
+                write(sheet, left + 0.75, y, "idle", color=FAINT)
         seen = set()
-        for column in range(longest):
-            x = left + 0.75 + size * (column + (0.5 * (column // step) if step else 0))
+        for column, place in enumerate(places):
             for rank, row in enumerate(rows):
-                for sample in row[column : column + 1]:
-                    y = 0.5 + rank * _ROW
-                    tile(sheet, x, y, (size, 0.24), sample, rank_colour(rank), sample in seen)
+                if column < len(row):
+                    x, sample, colour = left + 0.75 + size * place, row[column], rank_colour(rank)
+                    tile(sheet, x, heights[rank], (size, 0.24), sample, colour, sample in seen)
                     seen.add(sample)
     if repeats:
         note = "A hollow box is a sample that is read more than once."
-        write(sheet, 0.12, 0.52 + _ROW * height, note, size=8.5, color="#555555")
+        write(sheet, 0.12, body + 0.07, note, size=8.5, color="#555555")
     return picture
 
 

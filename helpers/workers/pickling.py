@@ -1,12 +1,13 @@
 """Sending a cell's functions, classes and data to other processes, and results back."""
 
+import importlib
 import inspect
 import io
 import marshal
 import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -19,6 +20,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle would erase the file name that errors quote.
             return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
+            return importlib.import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`.
         return super().reducer_override(obj)
 
 

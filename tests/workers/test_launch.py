@@ -125,6 +125,14 @@ def test_loader_workers_with_classes_from_a_cell(method, capsys):
     assert "[rank 0] read 2\n" in capsys.readouterr().out
 
 
+def test_a_function_that_uses_torchs_module_like_objects():
+    def work():
+        torch.backends.cudnn.benchmark = True
+        return torch.backends.cudnn.benchmark, torch.ops.aten.neg(torch.ones(())).item()
+
+    assert launch(work) == [(True, -1)] * 2
+
+
 def test_a_500_mb_result():
     [result] = launch(lambda: torch.arange(125_000_000, dtype=torch.int32), world_size=1)
     assert result.nbytes == 500_000_000 and result[-1] == 124_999_999
