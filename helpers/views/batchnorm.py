@@ -36,6 +36,9 @@ def normalization(
     first.plot([], [], color=INK, lw=1.5, label=f"a {unit}'s mean")
     handles, labels = first.get_legend_handles_labels()
     if len(handles) > 5:
-        handles, labels = handles[-1:], [f"one {unit}'s samples: a colour, with a dash at their mean"]
+        handles, labels = (
+            handles[-1:],
+            [f"one {unit}'s samples: a colour, with a dash at their mean"],
+        )
     picture.legend(handles, labels, loc="lower center", ncols=5, frameon=False, fontsize=9)
     return picture

@@ -129,7 +129,9 @@ def lines(
     if "y" in log:
         axes.set_yscale("log")
     elif min(min(plain(y)) for y in series.values()) >= 0:
-        axes.set_ylim(bottom=-0.05 * axes.get_ylim()[1])  # A line at zero must not hide in the axis.
+        axes.set_ylim(
+            bottom=-0.05 * axes.get_ylim()[1]
+        )  # A line at zero must not hide in the axis.
     if len(x) <= 10:
         axes.set_xticks(x)
     for axis in (axes.xaxis, axes.yaxis):

@@ -110,7 +110,9 @@ def meters(
     picture = Picture(title, 0.5 + rows * (height + 0.55))
     for index, (name, steps) in enumerate(runs.items()):
         row, column = divmod(index, columns)
-        axes = picture.area(0.75 + column * width, 0.55 + row * (height + 0.55), width - 0.2, height)
+        axes = picture.area(
+            0.75 + column * width, 0.55 + row * (height + 0.55), width - 0.2, height
+        )
         readings = [reading for step in steps for reading in step] or [(0, 0)]
         allocated, reserved = np.array(readings).T / (1024 * MiB)
         x, ends = np.arange(len(readings)), np.cumsum([len(step) for step in steps])

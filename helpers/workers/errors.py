@@ -2,11 +2,15 @@
 
 
 class WorkerError(RuntimeError):
-    """A rank raised or died. `rank` is the one that failed first, or None if no rank did."""
+    """A rank raised or died.
 
-    def __init__(self, message: str, rank: int | None = None) -> None:
+    `rank` is the one that failed first, or None if no rank did. `reason` is its exception in
+    short, such as "ValueError: bad batch", or empty if it raised none.
+    """
+
+    def __init__(self, message: str, rank: int | None = None, reason: str = "") -> None:
         super().__init__(message)
-        self.rank = rank
+        self.rank, self.reason = rank, reason
 
 
 class CollectiveError(RuntimeError):

@@ -52,6 +52,7 @@ class Failure(NamedTuple):
     when: float
     lost_a_peer: bool  # Then this is the echo of some other rank's failure.
     message: str
+    reason: str = ""
 
 
 class Position(NamedTuple):

@@ -167,7 +167,8 @@ def _failure(error: BaseException) -> Failure:
     else:
         what = "failed"
     lines = [f"{what} {where}".strip(), source.format_traceback(error), advice.for_error(error)]
-    return Failure(when, advice.is_lost_peer(error), "\n".join(filter(None, lines)))
+    reason = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return Failure(when, advice.is_lost_peer(error), "\n".join(filter(None, lines)), reason)
 
 
 def _flush_files() -> None:

@@ -109,7 +109,10 @@ class Referee:
             return
         # An earlier failure, or the announcement that explains this one, may be on its way.
         if now > self._doomed_since + 0.15:
-            raise WorkerError(f"rank {first} {self.failures[first].message}{self._left()}", first)
+            failure = self.failures[first]
+            raise WorkerError(
+                f"rank {first} {failure.message}{self._left()}", first, failure.reason
+            )
 
     def _left(self) -> str:
         """Name the lines at which the ranks that did not fail were left waiting."""

@@ -20,6 +20,7 @@ NAMES = [
     "torch._C:_dispatch_keyset_full_after",
     "torch._C:_current_graph_task_id",
     "torch._utils:ExceptionWrapper",
+    "torch.nn.functional:_verify_batch_size",
     "torch.distributed:ProcessGroup.unbox",
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch.utils._pytree:tree_map_only",

@@ -1,0 +1,27 @@
+"""Time an audit of ResNet-18 on 8 devices, from a cold start: `python benchmarks/audit.py`."""
+
+import sys
+
+import torch
+import torchvision
+from report import Report, seconds
+from torch.utils.data import DataLoader
+
+from helpers import audit
+
+
+def main() -> int:
+    model = torchvision.models.resnet18()
+    images = torchvision.datasets.FakeData(1_000_000, transform=torchvision.transforms.ToTensor())
+    loader = DataLoader(images, batch_size=64, shuffle=True)
+    taken = seconds(lambda: print(audit(model, loader, devices=8, gpu_memory=16 * 2**30)))
+    batch = torch.randn(64, 3, 224, 224)
+    step = seconds(lambda: model(batch).sum().backward())
+    print(f"That is {taken / step:.1f} times one device's own step on this CPU ({step:.1f} s).")
+    report = Report()
+    report.target("ResNet-18 on 8 devices, in seconds", taken, at_most=15)
+    return report.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())
