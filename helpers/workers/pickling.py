@@ -16,10 +16,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
+def _is_slice(obj: Any) -> bool:
+    if type(obj) is not torch.Tensor or obj.layout != torch.strided or obj.is_nested:
+        return False
+    return obj.untyped_storage().nbytes() > obj.nbytes
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle would erase the file name that errors quote.
             return marshal.loads, (marshal.dumps(obj),)
+        if _is_slice(obj):  # Each slice of a data set would otherwise carry the whole of it.
+            return obj.detach().clone().requires_grad_(obj.requires_grad).__reduce_ex__(self.proto)
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
             return importlib.import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`.
         return super().reducer_override(obj)

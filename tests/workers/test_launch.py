@@ -133,6 +133,14 @@ def test_a_function_that_uses_torchs_module_like_objects():
     assert launch(work) == [(True, -1)] * 2
 
 
+def test_a_slice_travels_without_the_tensor_that_it_was_cut_from():
+    def work(rows):
+        return rows[7], sum(row.untyped_storage().nbytes() for row in rows)
+
+    row, held = launch(work, list(torch.arange(1000.0).view(100, 10)))[0]
+    assert row.tolist() == list(range(70, 80)) and held == 4000
+
+
 def test_a_500_mb_result():
     [result] = launch(lambda: torch.arange(125_000_000, dtype=torch.int32), world_size=1)
     assert result.nbytes == 500_000_000 and result[-1] == 124_999_999
