@@ -84,3 +84,20 @@ def test_the_private_names_are_still_there():
     assert hasattr(DDP, "_passing_sync_batchnorm_handle"), f"{moved} _passing_sync_batchnorm_handle"
     constants = nn.SyncBatchNorm.forward.__code__.co_consts
     assert "hpu" in constants, f"{moved} the list of devices in SyncBatchNorm.forward"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [[3, 1, 2], [0, 4, 1]])
+def test_equals_cudas_own_kernels(sizes):
+    """Gloo ranks can share one card, and their CUDA tensors reach PyTorch's kernels."""
+
+    def work(where):
+        torch.manual_seed(dist.get_rank())
+        x, dy = torch.randn(2, sizes[dist.get_rank()], 4, 5, 5, dtype=torch.float64).to(where)
+        norm = nn.SyncBatchNorm(4).to(x)
+        y = norm(x.requires_grad_())
+        y.backward(dy)
+        return y.detach(), x.grad, norm.weight.grad, norm.running_mean, norm.running_var
+
+    ours, theirs = (launch(work, where, world_size=3, timeout=120) for where in ("cpu", "cuda"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)

@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,8 @@ def test_the_spare_dispatch_key_is_unused():
     ],
 )
 def test_the_cast_tables_match_pytorchs_header(macro, ours):
-    header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
+    roots = Path(torch.__file__).parent, Path(sys.prefix), Path(sys.prefix, "Library")  # pip, conda
+    places = [root / "include/ATen/autocast_mode.h" for root in roots]
+    header = next(place for place in places if place.exists()).read_text()
     theirs = set(re.findall(r"_\((\w+)", header.split(f"#define {macro}(_)")[1].split("\n\n")[0]))
     assert theirs == ours, f"PyTorch {torch.__version__} has changed {macro}"

@@ -12,7 +12,7 @@ from helpers.emulation.devices import replacements
 
 class Sizes(nn.Module):
     def forward(self, x):
-        return torch.tensor([len(x)])
+        return torch.tensor([len(x)], device=x.device)
 
 
 @given(st.integers(1, 70), st.integers(1, 9))
@@ -76,10 +76,29 @@ def test_every_patched_name_exists_and_is_restored_after_an_error():
     assert [getattr(owner, name) for owner, name, _ in replacements()] == before
 
 
+@pytest.mark.parametrize(
+    "device_ids",  # One card can be named four times, which runs CUDA's own copies and threads.
+    [pytest.param([0] * 4, marks=pytest.mark.gpu), pytest.param([0, 1], marks=pytest.mark.gpu(2))],
+)
+def test_real_gpus_split_the_same_way(device_ids):
+    def run(x):
+        norm = nn.BatchNorm1d(3).to(x)
+        options = {"device_ids": device_ids} if x.is_cuda else {}
+        y = nn.DataParallel(norm, **options)(x)
+        (y * x).sum().backward()
+        sizes = nn.DataParallel(Sizes(), **options)(x)
+        return y, norm.weight.grad, sizes
+
+    x = torch.randn(9, 3, dtype=torch.float64)
+    real = run(x.cuda())
+    with virtual_devices(len(device_ids)):
+        torch.testing.assert_close(run(x), real, check_device=False)
+
+
 @pytest.mark.gpu(2)
-def test_real_gpus_split_and_keep_statistics_the_same_way():
+def test_real_gpus_keep_the_same_running_statistics():
     x, real, pretend = torch.randn(9, 3), nn.BatchNorm1d(3).cuda(), nn.BatchNorm1d(3)
-    expected = nn.DataParallel(real, device_ids=[0, 1])(x.cuda()).cpu()
+    nn.DataParallel(real, device_ids=[0, 1])(x.cuda())
     with virtual_devices(2):
-        torch.testing.assert_close(nn.DataParallel(pretend)(x), expected)
+        nn.DataParallel(pretend)(x)
     torch.testing.assert_close(pretend.running_mean, real.running_mean.cpu())
