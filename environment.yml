@@ -11,6 +11,7 @@ dependencies:
   - jupyterlab>=4
   - ipykernel
   - ipython
+  - jupyter_client
   - ipywidgets>=8
   - cloudpickle>=3
   - psutil

@@ -1,0 +1,1 @@
+"""The lab book: checks and hints, the learners' copies, and grading."""

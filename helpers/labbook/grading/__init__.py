@@ -1,0 +1,1 @@
+"""`batchlab grade`: finding handed-in notebooks, running them, and reporting."""

@@ -1,0 +1,69 @@
+import sys
+
+import pytest
+import torch
+
+from helpers import check, hint, summary
+from helpers.emulation.randomness import random_state
+from helpers.labbook import checking
+
+
+def test_feedback_is_the_first_failing_case_with_a_figure():
+    result = check("chunk_sizes", lambda batch, devices: [batch // devices] * devices)
+    assert repr(result).splitlines() == [
+        "chunk_sizes: failed.",
+        "With batch=5, devices=2:",
+        "  expected [3, 2]",
+        "  got      [2, 2]",
+        'For a nudge, run hint("chunk_sizes").',
+    ]
+    assert not result and result.figure.title == "Where the samples go"
+
+
+@pytest.mark.parametrize(
+    ("id", "answer", "words"),
+    [
+        ("chunk_sizes", lambda *_: None, "`return` missing"),
+        ("chunk_sizes", lambda *_: 2, "should be a list, not int"),
+        ("chunk_sizes", lambda *_: [][0], "IndexError: list index out of range\n  in <lambda>"),
+        ("chunk_sizes", lambda *_: sys.exit(), "SystemExit"),
+        ("chunk_sizes", [2, 2], "without calling it"),
+        ("per_device_norm", lambda x, _: x.T, "shape should be (4, 1), not (1, 4)"),
+        ("serial_fraction", lambda *_: torch.nan, "got      nan"),
+        ("average_gradients", lambda _: {}["key"], "KeyError: 'key'"),
+    ],
+)
+def test_a_mishap_is_named(id, answer, words):
+    state = random_state()
+    assert words in check(id, answer).feedback and random_state() == state
+
+
+def test_an_unknown_id_lists_the_near_ones():
+    for call in (lambda: check("chunk_size", print), lambda: hint("chunksizes")):
+        with pytest.raises(ValueError, match="Did you mean: chunk_sizes"):
+            call()
+
+
+def test_hints(capsys):
+    hint("chunk_sizes")
+    assert "Hint 1 of 3" in (printed := capsys.readouterr().out) and "level=2" in printed
+    with pytest.raises(ValueError, match="level 1 to 3"):
+        hint("chunk_sizes", level=4)
+
+
+def test_the_summary_covers_the_lab_checked_last(capsys, monkeypatch):
+    monkeypatch.setattr(checking, "_results", {})
+    summary()
+    assert "No check has run" in capsys.readouterr().out
+    check("chunk_sizes", print)
+    check("port_recipe", lambda *_: 0)
+    check("serial_fraction", lambda speed_up, n: (n / speed_up - 1) / (n - 1))
+    capsys.readouterr()
+    summary()
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [
+        "Lab 04_scaling_up: 1 of 3 passed",
+        "port_recipe failed",
+        "serial_fraction passed",
+        "summed_step not attempted",
+        "Left to do: port_recipe, summed_step.",
+    ]
