@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torchvision import models
 
+from helpers import memory
+
 
 class HandAttention(nn.Module):
     def __init__(self, width, heads):
@@ -51,3 +53,9 @@ BUILDERS = {
 def build(name):
     with torch.device("meta"):
         return BUILDERS[name]()
+
+
+def predicted(name, amp):
+    model, inputs, targets, criterion = build(name)
+    options = {"loss": lambda m, b: criterion(m(b[0]), b[1]), "optimizer": torch.optim.Adam}
+    return memory.predict(model, (inputs, targets), amp=amp, **options)

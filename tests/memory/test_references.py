@@ -10,17 +10,11 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from helpers import device, launch, memory
+from helpers import launch, memory
 
-from .architectures import BUILDERS, build
+from .architectures import BUILDERS, predicted
 
 DTYPES = None, torch.float16, torch.bfloat16
-
-
-def predicted(name, amp):
-    model, inputs, targets, criterion = build(name)
-    options = {"loss": lambda m, b: criterion(m(b[0]), b[1]), "optimizer": torch.optim.Adam}
-    return memory.predict(model, (inputs, targets), amp=amp, **options)
 
 
 @pytest.fixture(scope="module")
@@ -82,28 +76,3 @@ def test_ddp_against_tensors_measured_in_real_ranks():
 
     prediction = memory.predict(*make(), optimizer=torch.optim.Adam, strategy="ddp", devices=2)
     assert launch(measure) == pytest.approx([prediction.peak_allocated] * 2, rel=0.001)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("amp", [None, torch.float16])
-@pytest.mark.parametrize("name", BUILDERS)
-def test_against_a_real_card(name, amp):
-    def measure():
-        torch.backends.cudnn.benchmark = False
-        model, *batch, criterion = build(name)
-        model.to_empty(device=device())
-        inputs, targets = (torch.zeros_like(x, device=device()) for x in batch)
-        optimizer = torch.optim.Adam(model.parameters())
-        for _ in range(2):
-            with torch.autocast("cuda", amp, enabled=amp is not None):
-                loss = criterion(model(inputs), targets)
-            loss.backward()
-            del loss
-            optimizer.step()
-            optimizer.zero_grad()
-        return torch.cuda.max_memory_allocated()
-
-    [measured], peak = launch(measure, world_size=1, backend="nccl"), predicted(name, amp)
-    print(torch.cuda.get_device_name(), name, amp, measured, peak.peak_allocated)
-    # The card also holds workspaces, which a prediction leaves out.
-    assert 0.95 * peak.peak_allocated <= measured <= 1.25 * peak.peak_allocated + 128 * 2**20

@@ -1,0 +1,39 @@
+"""The time and memory that each notebook takes, ranks included: `python benchmarks/lessons.py`."""
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nbformat
+import psutil
+from nbclient import NotebookClient
+
+ROOT = Path(__file__).parents[1]
+
+
+def pss_of_children() -> int:
+    """PSS counts a page that several processes share only once. Linux alone reports it."""
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
+def measure(path: Path) -> tuple[float, int]:
+    client = NotebookClient(nbformat.read(path, 4), resources={"metadata": {"path": path.parent}})
+    start, peak = time.perf_counter(), 0
+    with ThreadPoolExecutor() as thread:
+        run = thread.submit(client.execute)
+        while not run.done():
+            peak = max(peak, pss_of_children())
+            time.sleep(0.25)
+        run.result()
+    return time.perf_counter() - start, peak
+
+
+if __name__ == "__main__":
+    for path in sorted([*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("labs/solutions/*.ipynb")]):
+        taken, peak = measure(path)
+        print(f"{path.relative_to(ROOT)!s:56}{taken:4.0f} s {peak / 2**30:5.2f} GiB", flush=True)

@@ -1,0 +1,53 @@
+"""What nbval does not see: that the stored notebooks give it something to compare."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LESSONS = sorted(ROOT.glob("notebooks/[0-9][0-9]_*.ipynb"))
+SOLUTIONS = sorted(ROOT.glob("labs/solutions/*.ipynb"))
+EXCUSE = re.compile(r"NBVAL_\w+|nbval-\w+|raises-exception")
+
+
+def code_cells(path):
+    return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+
+
+@pytest.mark.parametrize("path", LESSONS + SOLUTIONS, ids=lambda p: f"{p.parent.name}/{p.stem}")
+def test_it_is_stored_executed_and_clean(path):
+    cells = code_cells(path)
+    assert all(cell.execution_count for cell in cells), "nbval skips a cell that has no count"
+    for output in (output for cell in cells for output in cell.outputs):
+        assert output.output_type != "error" and output.get("name") != "stderr"
+        text = output.get("text") or output.data.get("text/plain", "")
+        assert not re.search(r"Warning|/(home|Users|root|tmp)/|site-packages|[A-Z]:\\", text)
+
+
+def test_at_most_one_cell_in_twenty_is_excused():
+    cells = [cell for path in LESSONS for cell in code_cells(path)]
+    excuses = EXCUSE.findall(json.dumps([[cell.source, cell.metadata] for cell in cells]))
+    assert set(excuses) == {"NBVAL_IGNORE_OUTPUT"} and len(excuses) <= len(cells) / 20
+    assert not any(EXCUSE.search(path.read_text("utf-8")) for path in SOLUTIONS)
+
+
+@pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
+def test_a_lesson_has_its_parts(path):
+    text = "\n".join(cell.source for cell in nbformat.read(path, 4).cells)
+    for part in ("Explore", "Break it", "On real GPUs", "Key points", "Going further"):
+        assert f"\n## {part}\n" in text
+    assert text.count("views.explore(") == 1 and "**Predict.**" in text
+
+
+def test_a_lesson_runs_on_spawned_ranks():
+    """As it does on macOS and Windows."""
+    command = [sys.executable, "-m", "pytest", "--nbval", "-q", "-pno:cacheprovider", LESSONS[0]]
+    environ = os.environ | {"BATCHLAB_START_METHOD": "spawn"}
+    done = subprocess.run(command, cwd=ROOT, env=environ, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

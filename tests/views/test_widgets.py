@@ -1,0 +1,28 @@
+import pytest
+
+from helpers import views
+from helpers.views.widgets import Explorer
+
+
+def draw(value=2):
+    if value == 3:
+        raise ValueError("<b>three</b>")
+    return views.bars({"value": value}, f"The value is {value}", "units")
+
+
+def test_a_failing_callback_is_shown_as_text_and_recovers():
+    explorer = Explorer(draw, {"value": [1, 2, 3]})
+    control, first = explorer.controls["value"], bytes(explorer.image.value)
+    assert control.value == 2 and first == draw().png()
+    control.value = 3
+    assert "&lt;b&gt;three" in explorer.problem.value
+    assert explorer.image.layout.visibility == "hidden"
+    control.value = 1
+    assert not explorer.problem.value and bytes(explorer.image.value) == draw(1).png() != first
+
+
+def test_bad_choices():
+    with pytest.raises(TypeError, match="no parameter named size"):
+        views.explore(draw, size=[1])
+    with pytest.raises(ValueError, match="at least one value"):
+        views.explore(draw, value=[])
