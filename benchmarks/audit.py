@@ -1,6 +1,7 @@
-"""Time an audit of ResNet-18 on 8 devices, from a cold start: `python benchmarks/audit.py`."""
+"""Time an audit of ResNet-18 on 8 devices: `python benchmarks/audit.py`."""
 
 import sys
+from functools import partial
 
 import torch
 import torchvision
@@ -14,12 +15,14 @@ def main() -> int:
     model = torchvision.models.resnet18()
     images = torchvision.datasets.FakeData(1_000_000, transform=torchvision.transforms.ToTensor())
     loader = DataLoader(images, batch_size=64, shuffle=True)
-    taken = seconds(lambda: print(audit(model, loader, devices=8, gpu_memory=16 * 2**30)))
+    run = partial(audit, model, loader, devices=8, gpu_memory=16 * 2**30)
+    taken, again = seconds(lambda: print(run())), seconds(run)
     batch = torch.randn(64, 3, 224, 224)
     step = seconds(lambda: model(batch).sum().backward())
     print(f"That is {taken / step:.1f} times one device's own step on this CPU ({step:.1f} s).")
     report = Report()
-    report.target("ResNet-18 on 8 devices, in seconds", taken, at_most=15)
+    report.target("ResNet-18 on 8 devices, from a cold start, in seconds", taken, at_most=15)
+    report.target("the same, with the launcher ready", again, at_most=15)
     return report.exit_code
 
 

@@ -12,7 +12,7 @@ from helpers.auditing.report import Finding, finding, name_some
 from helpers.workers.launcher import launch
 
 MOST_DEVICES, MOST_PER_DEVICE = 4, 32
-FLOPS, INPUT_BYTES = 200e9, 32 * 2**20  # What one pass over all the probe's samples may cost.
+FLOPS, INPUT_BYTES = 100e9, 32 * 2**20  # What one pass over all the probe's samples may cost.
 ROUNDING = 5e-3  # In fp32, a deep network's gradient moves by up to about a tenth of this.
 
 

@@ -34,7 +34,7 @@ def learners_copy(solution: Path) -> Any:
         if cell.cell_type == "code":
             cell.update(source=learners_source(cell.source), outputs=[], execution_count=None)
         else:
-            cell.source = cell.source.replace("](../../", "](../")
+            cell.source = cell.source.replace("](../", "](")  # A copy is one folder higher.
     notebook.metadata.batchlab = {"lab": solution.stem, "untouched": _digest(notebook)}
     return notebook
 
