@@ -56,7 +56,7 @@ def page(server):
 
 
 def shown(page):
-    return page.locator(".jp-NotebookPanel:not(.lm-mod-hidden)")
+    return page.locator(".jp-NotebookPanel:visible")
 
 
 def run_all(page):
