@@ -31,7 +31,7 @@ _SIDEBAR = {
 
 def _adapt(_: Sphinx, name: str, source: list[str]) -> None:
     """Turn JupyterLab's anchors into MyST's, and keep Sphinx's own markup out of the README."""
-    source[0] = re.sub(r"(?<=\.ipynb#)[\w-]+", lambda anchor: anchor[0].lower(), source[0])
+    source[0] = re.sub(r"(\.ipynb|\]\()#[\w-]+", lambda anchor: anchor[0].lower(), source[0])
     if name == root_doc:
         for caption, pages in _SIDEBAR.items():
             options = "```{toctree}", ":hidden:", ":glob:", f":caption: {caption}"

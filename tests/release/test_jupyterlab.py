@@ -56,7 +56,8 @@ def page(server):
 
 
 def shown(page):
-    return page.locator(".jp-NotebookPanel:visible")
+    """The notebook in front. JupyterLab keeps the others in the page, made transparent."""
+    return page.locator(".jp-NotebookPanel:not([style*='opacity: 0']):visible")
 
 
 def run_all(page):
