@@ -1,7 +1,8 @@
 """An ordinary training loop and evaluation. Neither knows anything about ranks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,18 @@ from torch import Tensor, nn
 from helpers.course.images import fashion_mnist
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The course's steps are tiny. On a busy machine, threads spend them waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def train(
     model: nn.Module,
     batches: Sequence[tuple[Tensor, Tensor]],
@@ -32,6 +45,7 @@ def train(
     return losses
 
 
+@_one_thread()
 @torch.no_grad()
 def accuracy(model: nn.Module, batch: int = 500) -> float:
     """Return the share of the 2,000 test images that `model` gets right in `eval()` mode."""

@@ -43,3 +43,15 @@ def test_expect_error_can_fail():
         raise KeyError
     with pytest.raises(ValueError, match="other"), expect_error(ValueError, match="this"):
         raise ValueError("other")
+
+
+def test_training_takes_one_thread_and_gives_the_others_back():
+    model, seen, before = course.convnet(), set(), torch.get_num_threads()
+    model.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
+    torch.set_num_threads(3)
+    try:
+        course.train(model, course.batches(4, 1))
+        course.accuracy(model)
+        assert seen == {1} and torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
