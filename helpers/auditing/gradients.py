@@ -8,7 +8,7 @@ from torch import Tensor
 
 from helpers.auditing import probes
 from helpers.auditing.loading import Epoch, chunk_sizes
-from helpers.auditing.report import Finding, finding, name_some
+from helpers.auditing.report import Finding, finding, name_layers
 from helpers.workers.launcher import launch
 
 MOST_DEVICES, MOST_PER_DEVICE = 4, 32
@@ -85,6 +85,12 @@ def _causes(
             f"The loss is a sum over samples, and the devices' losses are averaged: {moved}. "
             "Use a mean, or multiply the sum by the number of devices."
         )
+    elif only_weights and weights.std() < 0.01 * weights.mean():
+        found.append(
+            f"Every device's loss is off by the same factor: {moved}. The devices' losses are "
+            f"averaged, so multiply yours by {len(shares) * weights.mean():.3g} on {len(shares)} "
+            "devices. If you divide by a count over all ranks, that is the world size."
+        )
     elif only_weights:
         needed = ", ".join(f"{weight:.2f}" for weight in weights.tolist())
         mend = (
@@ -100,7 +106,7 @@ def _causes(
     findings = [finding("loss-scale", message) for message in found]
     if layer is not None:
         message = (
-            f"The output of {name_some([layer])} for one sample depends on the others in its "
+            f"The output of {name_layers([layer])} for one sample depends on the others in its "
             f"batch, so {moved}, BatchNorm aside. Compute it from each sample alone, or use fixed "
             "statistics."
         )

@@ -58,6 +58,7 @@ class Report:
     gpu_memory: float | None
     findings: list[Finding]
     unchecked: list[str]
+    batch_size: int | None  # The loader's own.
 
     def __repr__(self) -> str:
         rows = {
@@ -73,9 +74,14 @@ class Report:
         lines += [f"  {name:21}{value}" for name, value in rows.items()]
         lines += self._batchnorms()
         unsynced = any(not norm.synced for norm in self.batchnorms)
-        if self.gradient_gap and unsynced and len(self.gap_shares[0]) < self.per_device_batch:
+        if self.gradient_gap and unsynced:
+            smaller = len(self.gap_shares[0]) < self.per_device_batch
+            outlook = "Expect a smaller one at your batch." if smaller else "Go by the findings."
+            lines.append(f"  Unsynced BatchNorm always leaves a gap. {outlook}")
+        loaded = self.global_batch if self.strategy == "dp" else self.per_device_batch
+        if self.batch_size and self.batch_size > loaded:
             lines.append(
-                "  Unsynced BatchNorm always leaves a gap. Expect a smaller one at your batch."
+                f"  batch_size is {self.batch_size}, but a loader has only {loaded} samples."
             )
         for found in self.findings:
             lines += ["", f"{found.severity}: {found.code} (lesson {found.lesson})"]
@@ -99,7 +105,7 @@ class Report:
                 norm.layer
             )
         return [
-            f"  BatchNorm {name_some(layers)}: {values:,} values per channel, "
+            f"  BatchNorm in {name_layers(layers)}: {values:,} values per channel, "
             f"from {samples} samples{', synced' * synced}"
             for (values, samples, synced), layers in sorted(alike.items())
         ]
@@ -108,6 +114,11 @@ class Report:
 def name_some(names: list[str]) -> str:
     shown = ", ".join(f"`{name}`" if name else "the model itself" for name in names[:2])
     return shown + (f" and {len(names) - 2} more" if len(names) > 2 else "")
+
+
+def name_layers(names: list[str]) -> str:
+    """A bare name from a Sequential is a number, and would read as a count."""
+    return ("layers " if len(names) > 1 else "layer " * any(names)) + name_some(names)
 
 
 def _indented(text: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from helpers.auditing.loading import Epoch
-from helpers.auditing.report import BatchNorm, Finding, finding, name_some
+from helpers.auditing.report import BatchNorm, Finding, finding, name_layers, name_some
 
 FEW_SAMPLES = 8
 
@@ -34,7 +34,8 @@ def about_batchnorm(epoch: Epoch, norms: list[BatchNorm]) -> Iterator[Finding]:
         yield finding(
             "batchnorm-single-value",
             f"In {'every full' if always else 'the last'} batch of the epoch a device gets 1 "
-            f"sample, so {name_some(single)} will raise 'Expected more than 1 value per channel'. "
+            f"sample, so {name_layers(single)} will raise "
+            "'Expected more than 1 value per channel'. "
             + (
                 "Choose a batch_size that gives each device at least 2, and pass"
                 if always
@@ -47,9 +48,10 @@ def about_batchnorm(epoch: Epoch, norms: list[BatchNorm]) -> Iterator[Finding]:
         sync = "convert to SyncBatchNorm" + " and use DDP" * (epoch.strategy == "dp")
         yield finding(
             "batchnorm-small-batch",
-            f"BatchNorm ({name_some([norm.layer for norm in unsynced])}) sees as few as "
+            f"BatchNorm in {name_layers([norm.layer for norm in unsynced])} sees as few as "
             f"{min(epoch.shares)} of the global batch's {sum(epoch.shares)} samples. Give each "
-            f"device at least {FEW_SAMPLES}, or {sync}, or freeze it, or use GroupNorm.",
+            f"device at least {FEW_SAMPLES}, or {sync}, or use GroupNorm, or freeze it if it is "
+            "already trained.",
             unsynced[0].layer,
         )
 
@@ -59,6 +61,7 @@ def about_unused(epoch: Epoch, names: list[str]) -> Iterator[Finding]:
         yield finding(
             "unused-parameters",
             f"No gradient reaches {name_some(names)} ({len(names)} in all), so DDP will raise in "
-            "the second step. Remove or freeze them, or pass find_unused_parameters=True.",
+            "the second step. Remove or freeze them, or pass find_unused_parameters=True to DDP "
+            "in your script (the audit cannot see that, and will still report them).",
             names[0].rpartition(".")[0],
         )

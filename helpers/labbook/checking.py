@@ -1,7 +1,8 @@
 """`check`, `hint` and `summary`: what a learner calls in a lab."""
 
 import difflib
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class Result:
     status: str
     feedback: str = ""
     figure: Any = None
+    shown_in: int | None = field(default=None, compare=False)  # The cell that `check` showed it in.
 
     @property
     def passed(self) -> bool:
@@ -36,9 +38,15 @@ class Result:
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
-        print(self)
-        if self.figure is not None:
-            display(self.figure)
+        if self.shown_in is None or self.shown_in != _running_cell():
+            print(self)
+            if self.figure is not None:
+                display(self.figure)
+
+
+def _running_cell() -> int | None:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell and shell.execution_count
 
 
 _results: dict[str, Result] = {}  # Of this kernel, the latest last.
@@ -52,8 +60,10 @@ def check(id: str, answer: Any) -> Result:
         deferred[id] = answer
         return Result(id, PASSED, "It is checked at the end.")
     _results.pop(id, None)
-    _results[id] = judge(entry, answer)
-    return _results[id]
+    result = _results[id] = judge(entry, answer)
+    if (cell := _running_cell()) is not None:  # Now, since this may not be the cell's last line.
+        result._ipython_display_()
+    return replace(result, shown_in=cell)
 
 
 def judge(entry: Exercise, answer: Any) -> Result:

@@ -89,11 +89,23 @@ def predict(
     check_set_up(model, amp, optimizer, strategy, devices)
     with random_state_kept():
         before = random_state()
-        events = _trace(model, batch, loss or cross_entropy, amp, optimizer, strategy, devices)
+        events = _trace(model, batch, checked_loss(loss), amp, optimizer, strategy, devices)
         random = random_state() != before
     others = ("other outcomes of the random numbers that the step drew on the CPU",) * random
     links = ("nccl's buffers",) * (strategy is not None and devices > 1)
     return replay(events, LEFT_OUT + links + others)
+
+
+def checked_loss(loss: Any) -> Loss:
+    if loss is None:
+        return cross_entropy
+    home = getattr(loss, "__module__", None)
+    if not callable(loss) or home in ("torch.nn.functional", "torch.nn.modules.loss"):
+        raise TypeError(
+            "loss is called as loss(model, batch). For a criterion, pass "
+            "loss=lambda model, batch: criterion(model(batch[0]), batch[1])"
+        )
+    return loss
 
 
 def cross_entropy(model: nn.Module, batch: Any) -> Tensor:

@@ -14,9 +14,10 @@ def report(audit: Report) -> Picture:
     """Draw the three batch sizes, the predicted memory, and one line for each finding."""
     gap = "" if audit.gradient_gap is None else f", and a gradient gap of {audit.gradient_gap:.0%}"
     serious = sum(found.severity != "note" for found in audit.findings)
-    title = f"{audit.strategy.upper()} on {audit.devices} devices: {serious} to mend{gap}"
+    count = f"{serious} finding{'s' * (serious != 1)} to mend"
+    title = f"{audit.strategy.upper()} on {audit.devices} devices: {count}{gap}"
     lines = [
-        (found.severity, found.code + (f" in {found.layer}" if found.layer else ""))
+        (found.severity, found.code + (f" in layer {found.layer}" if found.layer else ""))
         for found in audit.findings
     ] + [("unchecked", what.partition(":")[0]) for what in audit.unchecked]
     picture = Picture(title, 1.95 + 0.22 * len(lines))
@@ -38,8 +39,11 @@ def report(audit: Report) -> Picture:
         drawn = axes.barh(list(audit.memory), [peak / 2**20 for peak in peaks], color=SERIES[2])
         axes.bar_label(drawn, list(map(describe_bytes, peaks)), padding=3, size=9)
         axes.set_xlabel("peak on one device (MiB, predicted)", size=9.5)
-        axes.set_xlim(0, max(1.4 * max(peaks), 1.05 * (audit.gpu_memory or 0)) / 2**20)
-        mark(axes, ("the card", audit.gpu_memory / 2**20) if audit.gpu_memory else None)
+        card = audit.gpu_memory or 0
+        near = 0 < card < 10 * max(peaks)  # Beside a much larger card, the bars would vanish.
+        axes.set_xlim(0, max(1.4 * max(peaks), 1.05 * card * near) / 2**20)
+        axes.locator_params(axis="x", nbins=4)
+        mark(axes, ("the card", card / 2**20) if near else None)
     for axes in picture.axes[1:]:
         axes.invert_yaxis()
         axes.margins(x=0.2)

@@ -9,11 +9,12 @@ from helpers.views.canvas import INK, MARKERS, WIDTH, Picture, rank_colour, writ
 
 
 def normalization(
-    panels: Mapping[str, Sequence[Any]], title: str, *, unit: str = "rank"
+    panels: Mapping[str, Sequence[Any]], title: str, *, unit: str = "rank", pooled: str = ""
 ) -> Picture:
     """Draw one value for each sample, in panels side by side. A dash marks each rank's mean.
 
-    `panels` maps a heading, such as "input", to one list of values for each rank.
+    `panels` maps a heading, such as "input", to one list of values for each rank. The panel whose
+    heading is `pooled` has one mean for all the ranks.
     """
     picture, width = Picture(title, 2.95), (WIDTH - 0.25) / len(panels)
     for index, (heading, rows) in enumerate(panels.items()):
@@ -23,8 +24,12 @@ def normalization(
             places, colour = range(start, start + len(values)), rank_colour(rank)
             axes.plot(places, values, MARKERS[rank % 6], c=colour, ms=5.5, label=f"{unit} {rank}")
             ends = start - 0.4, start + len(values) - 0.6
-            axes.plot(ends, [values.mean()] * 2, color=colour, lw=1.5)
+            if heading != pooled:
+                axes.plot(ends, [values.mean()] * 2, color=colour, lw=1.5)
             start += len(values)
+        if heading == pooled:
+            mean = torch.cat([torch.as_tensor(row).detach().flatten() for row in rows]).mean()
+            axes.plot([-0.4, start - 0.6], [mean] * 2, color=INK, lw=1.5, zorder=1)
         low, high = axes.get_ylim()
         axes.set_ylim(min(low, -2), max(high, 2))
         axes.axhline(0, color="#cccccc", lw=0.8, zorder=0)
@@ -33,7 +38,7 @@ def normalization(
         write(axes, 0, 1.09, heading, style="italic", transform=axes.transAxes)
     first = picture.axes[0]
     first.set_ylabel("value", size=9.5)
-    first.plot([], [], color=INK, lw=1.5, label=f"a {unit}'s mean")
+    first.plot([], [], color=INK, lw=1.5, label="a mean")
     handles, labels = first.get_legend_handles_labels()
     if len(handles) > 5:
         handles, labels = (

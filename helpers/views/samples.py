@@ -42,7 +42,7 @@ def shares(
                     tile(sheet, x, heights[rank], (size, 0.24), sample, colour, sample in seen)
                     seen.add(sample)
     if repeats:
-        note = "A hollow box is a sample that is read more than once."
+        note = "A hollow box is a repeat: that sample has been read before."
         write(sheet, 0.12, body + 0.07, note, size=8.5, color="#555555")
     return picture
 

@@ -56,13 +56,14 @@ def for_dispute(dispute: Dispute) -> str:
     names = {call.name for call in calls}
     if dispute.number is None:
         return "Receive into a tensor of the size and dtype that is sent."
-    if len(names) == 1 and len({call.payload for call in calls}) > 1:
+    hidden = {call.name for call in calls if call.name not in call.where}
+    strayed = hidden and len({call.where for call in calls}) > 1  # DDP's, from different lines.
+    if len(names) == 1 and len({call.payload for call in calls}) > 1 and not strayed:
         return (
             "Every rank must pass the same size, dtype, reduce operation and root. Build the "
             "same model on all ranks; pad uneven data, or use all_gather_object."
         )
     rule = "Every rank must call the same collectives in the same order."
-    hidden = {call.name for call in calls if call.name not in call.where}
     if "all_reduce" in hidden and any("backward" in call.where for call in calls):
         return (
             f"{rule} DDP's backward() is one, so each rank needs the same number of batches: "

@@ -87,6 +87,16 @@ def test_what_cannot_be_checked_is_listed():
     assert views.report(report).png()
 
 
+@pytest.mark.parametrize("criterion", [nn.CrossEntropyLoss(), nn.functional.mse_loss, "mse"])
+def test_a_criterion_in_place_of_a_loss_function(criterion):
+    with pytest.raises(TypeError, match=r"called as loss\(model, batch\)"):
+        audit(net(), loader(8, 2), loss=criterion)
+
+
+def test_a_batch_size_beyond_a_ranks_samples_is_explained():
+    assert "batch_size is 16, but a loader has only 4" in repr(audit(net(), loader(8, 16)))
+
+
 def test_a_layers_name_is_shown_as_it_is_and_never_as_markup():
     model, name = net(), "<script>$\\oops{$"
     model.add_module(name, nn.BatchNorm1d(3))

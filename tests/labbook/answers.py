@@ -124,6 +124,12 @@ def choose_plan(plans, free, cap):
     ],
 }
 
+ALSO_RIGHT = [
+    ("offset_gradient", [("+ self.offset", "+ offset.to(x.device)")]),
+    ("offset_gradient", [("+ self.offset", ""), ("Shifted())(x)", "Shifted())(x) + offset")]),
+    ("exact_accuracy", [("= dataset[index]", "= dataset[index][0], dataset[index][1]")]),
+]
+
 WRONG = {
     "chunk_sizes": [
         (
@@ -139,10 +145,18 @@ WRONG = {
         ("combine_losses = lambda means, sizes: means.mean()", "short chunk"),
         ([("/ sizes.sum()", ".detach() / sizes.sum()")], "backward() cannot reach"),
     ],
-    "offset_gradient": [([("nn.DataParallel(Shifted())", "Shifted()")], "keep DataParallel")],
+    "offset_gradient": [
+        ([("nn.DataParallel(Shifted())", "Shifted()")], "keep DataParallel"),
+        ([('self.register_buffer("offset", offset)', "self.offset = offset")], "stay on device 0"),
+        ([("+ self.offset", "+ offset")], "stay on device 0"),
+    ],
     "rank_indices": [
         ("rank_indices = lambda n, r, w: list(range(r, n, w))", "pad from the start"),
         ("rank_indices = lambda n, r, w: torch.arange(n).chunk(w)[r].tolist()", "strides"),
+        (
+            "rank_indices = lambda n, r, w: (2 * list(range(n)))[: n + -n % w][r::w]",
+            "more than once",
+        ),
     ],
     "exact_accuracy": [
         (
@@ -169,6 +183,8 @@ WRONG = {
     "train_ddp": [
         ([(" // dist.get_world_size()", "")], "global_batch × world size"),
         ([("model = DDP(model)", "")], "different weights"),
+        ([(", shuffle=False", "")], "were shuffled"),
+        ([("lr=0.1", "lr=0.1 * dist.get_world_size()")], "keep the rate"),
     ],
     "train_shuffled": [
         ([("set_epoch(epoch)", "set_epoch(epoch + 9 * dist.get_rank())")], "shares overlap")
@@ -180,6 +196,8 @@ WRONG = {
     "token_loss": [
         ("token_loss = lambda losses, mask: losses[mask].mean()", "own mean"),
         ([(" * dist.get_world_size()", "")], "Too small by the world size"),
+        ([("mask.sum()", "torch.tensor(mask.numel())")], "real tokens alone"),
+        ([("losses[mask]", "losses")], "Apply the mask"),
     ],
     "accumulate": [
         ([(" / len(batches)", "")], "added, not averaged"),
@@ -189,9 +207,10 @@ WRONG = {
     "port_recipe": [
         ([('recipe["lr"] * devices', 'recipe["lr"]')], "rate must grow"),
         ([('"per_device_batch"] * devices', '"per_device_batch"]')], "one device's steps"),
+        ([("math.ceil", "math.floor")], "Round the steps up"),
     ],
     "serial_fraction": [
-        ("serial_fraction = lambda s, n: 1 - s / n", "lost efficiency"),
+        ("serial_fraction = lambda s, n: 1 - s / n", "falls short"),
         ("serial_fraction = lambda s, n: (1 - 1 / s) / (1 - 1 / n)", "is shared"),
     ],
     "summed_step": [
@@ -203,17 +222,22 @@ WRONG = {
                 )
             ],
             "weight decay larger",
-        )
+        ),
+        ([(" * dist.get_world_size()", " / dist.get_world_size()")], "do so again"),
     ],
     "per_device_norm": [
         ([(", correction=0", "")], "n - 1"),
         ([("x.chunk(devices)", "[x]")], "whole batch"),
+        ([(" + 1e-5", "")], "adds 1e-5"),
+        ([("x.chunk(", "x.tensor_split(")], "not evenly"),
     ],
     "running_mean": [
         ([(".chunk(devices)[0]", "")], "Only device 0"),
-        ([("0.9 * running + 0.1 *", "0.1 * running + 0.9 *")], "expected"),
+        ([("0.9 * running + 0.1 *", "0.1 * running + 0.9 *")], "share of the new mean"),
     ],
     "epoch_crashes": [
+        ([("in batches)", "in batches[-1:])")], "samples=28"),
+        ([("in batches)", "in [*batches, torch.ones(batch_size)])")], "samples=8"),
         ("epoch_crashes = lambda samples, batch, devices: samples % batch == 1", "samples=6"),
         (
             [
@@ -245,11 +269,13 @@ WRONG = {
         ("choose_remedy = lambda model: model.eval()", "Dropout"),
     ],
     "synced_gradient": [
-        ([("nn.SyncBatchNorm.convert_sync_batchnorm(model)", "model")], "not synced")
+        ([("nn.SyncBatchNorm.convert_sync_batchnorm(model)", "model")], "not synced"),
+        ([("model = DDP(", "model = ("), ("(model(x)", "(DDP(model)(x)")], "in a variable"),
     ],
     "step_bytes": [
         ([("2 * weights", "weights")], "two numbers"),
         ([("sum(widths[1:])", "sum(widths)")], "input is not counted"),
+        ([("(a + 1) * b", "a * b")], "biases"),
     ],
     "largest_batch": [
         ([("return low", "return high")], "does not fit"),
@@ -276,9 +302,18 @@ WRONG = {
         ([("max(workspace for workspace, _ in allowed.values())", "allowed[winner][0]")], "losers"),
         ([("if cap is None", "if not cap")], "cap=0"),
     ],
-    "measure_step": [([("cuda.reset_peak_memory_stats()", "")], "first step's search")],
-    "mend_classifier": [([(", drop_last=True", "")], "batchnorm-single-value")],
-    "mend_tagger": [([(" * dist.get_world_size()", "")], "loss-scale")],
+    "measure_step": [
+        ([("cuda.reset_peak_memory_stats()", "")], "first step's search"),
+        (
+            [("cuda.reset", "cuda.empty_cache(), cuda.reset"), ("_allocated", "_reserved")],
+            "cache too",
+        ),
+    ],
+    "mend_classifier": [
+        ([(", drop_last=True", "")], "batchnorm-single-value"),
+        ([("course.mlp()", "nn.Sequential(*course.mlp().eval())")], "untrained"),
+    ],
+    "mend_tagger": [([(" * dist.get_world_size()", "")], "multiply yours by 4 ")],
     "mend_convnet": [([("batch_size=512", "batch_size=64")], "4,096 or more")],
 }
 
@@ -293,7 +328,7 @@ BROKEN = {
     "validation_loss": "peak grows",
     "clipped_step": "scaled gradient was clipped",
     "amp_loop": "first step's weights",
-    "measure_step": "first step's search",
+    "measure_step": "reserved memory",
     "mend_classifier": "idle-devices",
     "mend_tagger": "unused-parameters",
     "mend_convnet": "out-of-memory",

@@ -1,7 +1,9 @@
 import sys
 
+import nbformat
 import pytest
 import torch
+from nbclient import NotebookClient
 
 from helpers import check, hint, summary
 from helpers.emulation.randomness import random_state
@@ -36,6 +38,14 @@ def test_feedback_is_the_first_failing_case_with_a_figure():
 def test_a_mishap_is_named(id, answer, words):
     state = random_state()
     assert words in check(id, answer).feedback and random_state() == state
+
+
+def test_the_verdict_shows_once_wherever_check_stands_in_a_cell():
+    call = 'check("chunk_sizes", lambda *_: None)'
+    cells = [f"from helpers import check\n{call}", f"result = {call}\nprint()", "result"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    for cell in NotebookClient(notebook).execute().cells:
+        assert str(cell.outputs).count("chunk_sizes: failed.") == 1
 
 
 def test_an_unknown_id_lists_the_near_ones():

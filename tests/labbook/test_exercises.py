@@ -10,7 +10,7 @@ from helpers import check
 from helpers.labbook.copies import learners_source
 from helpers.labbook.exercises import LABS, catalogue, ids_in
 
-from .answers import BROKEN, RIGHT, WRONG
+from .answers import ALSO_RIGHT, BROKEN, RIGHT, WRONG
 
 SOLUTIONS = Path(__file__).parents[2] / "labs" / "solutions"
 
@@ -35,9 +35,13 @@ def answer(id, change):
     return namespace[id]
 
 
-@pytest.mark.parametrize("id", catalogue())
-def test_a_differently_written_answer_passes(id):
-    result = check(id, answer(id, RIGHT[id]))
+@pytest.mark.parametrize(
+    ("id", "change"),
+    [(id, RIGHT[id]) for id in catalogue()] + ALSO_RIGHT,
+    ids=lambda value: str(value)[:20],
+)
+def test_a_differently_written_answer_passes(id, change):
+    result = check(id, answer(id, change))
     assert result.passed, result
 
 

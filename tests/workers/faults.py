@@ -134,6 +134,16 @@ def validates_on_rank_0():
     dist.barrier()
 
 
+@fault(CollectiveError, "rank 0: broadcast(", "rank 1: broadcast(", "model.module")
+def validates_on_rank_0_while_the_others_train_on():
+    model = DDP(nn.BatchNorm1d(3))
+    for _ in range(2):
+        model.train()(torch.randn(4, 3)).sum().backward()
+        if dist.get_rank() == 0:
+            with torch.no_grad():
+                model.eval()(torch.randn(4, 3))
+
+
 @fault(CollectiveError, "rank 0: recv(1 x float32, from rank 1)", "dist.recv(", "send first")
 def all_receive():
     dist.recv(torch.ones(1), src=1 - dist.get_rank())

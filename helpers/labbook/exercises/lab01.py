@@ -1,14 +1,18 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as any_module
+from torch.overrides import TorchFunctionMode
 
 import helpers
 from helpers.emulation.devices import virtual_devices
 from helpers.labbook.exercises import Answer, exercise
 from helpers.labbook.exercises.oracles import linear, numbers, real_chunks
-from helpers.labbook.judging import Case
+from helpers.labbook.judging import Case, show
 
 
 @exercise(
@@ -23,6 +27,7 @@ def chunk_sizes(answer: Answer) -> None:
         even = [len(part) for part in torch.arange(batch).tensor_split(devices)]
         known = {
             "Leave out the devices that get nothing.": sizes + [0] * (devices - len(sizes)),
+            "Leave out an empty last chunk.": sizes + [0],
             "DataParallel does not spread the samples evenly. It fixes a length first.": even,
         }
         actual = case.run(answer, batch, devices)
@@ -47,11 +52,38 @@ def combine_losses(answer: Answer) -> None:
         chunks = losses.split(real_chunks(batch, devices))
         means = torch.stack([chunk.mean() for chunk in chunks])
         sizes = torch.tensor([len(chunk) for chunk in chunks])
-        case = Case(f"chunks of {sizes.tolist()}")
+        case = Case(f"means of {show(means)}, from chunks of {sizes.tolist()}")
         known = {"The plain mean of the means favours the samples of a short chunk.": means.mean()}
         actual = case.run(answer, means, sizes)
         case.expect(actual, losses.mean(), known=known, tolerance=1e-6)
         case.require(actual.requires_grad, "The value is right, but backward() cannot reach it.")
+
+
+class _OnDevice0(TorchFunctionMode):
+    """Notes if a replica computes with a tensor that real GPUs would have left on device 0."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.strayed, self._depth = tensor, False, 0
+
+    def _count(self, step: int, module: Any, *_: Any) -> None:
+        self._depth += step * getattr(module, "_is_replica", False)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            any_module.register_module_forward_pre_hook(partial(self._count, 1)),
+            any_module.register_module_forward_hook(partial(self._count, -1)),
+            self,
+        ):
+            yield
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if self._depth and any(arg is self.tensor for arg in args):
+            if func in (Tensor.to, Tensor.type_as):
+                return result.clone()
+            self.strayed |= sum(isinstance(arg, Tensor) for arg in args) > 1
+        return result
 
 
 @exercise(
@@ -72,6 +104,13 @@ def offset_gradient(answer: Answer) -> None:
         seen: list[int] = []
         layer.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.append(len(inputs[0])))  # type: ignore[misc]
         case = Case(f"{batch} samples on {devices} devices")
-        with virtual_devices(devices):
-            case.expect(case.run(answer, layer, x, offset), expected, "the gradient", known=known)
+        home = _OnDevice0(offset)
+        with virtual_devices(devices), home.watching():
+            actual = case.run(answer, layer, x, offset)
+        case.expect(actual, expected, "the gradient", known=known)
+        case.require(
+            not home.strayed,
+            "The value is right on a CPU. On GPUs this offset would stay on device 0, and the\n"
+            "other replicas would raise. Only parameters and buffers are replicated.",
+        )
         case.expect(seen, sizes, "the chunks that the layer got (keep DataParallel)")

@@ -46,6 +46,9 @@ def rank_indices(answer: Answer) -> None:
             "Every rank needs the same number: pad from the start.": [
                 list(range(rank, samples, ranks)) for rank in everyone
             ],
+            "With fewer samples than ranks, the padding goes round more than once.": [
+                (2 * list(dataset))[: ranks * len(hands[0])][rank::ranks] for rank in everyone
+            ],
             "The sampler strides. It does not cut chunks.": [
                 chunk.tolist() for chunk in torch.arange(samples).chunk(ranks)
             ],
@@ -80,7 +83,8 @@ def exact_accuracy(answer: Answer) -> None:
         scores, _, reads = zip(*case.launch(partial(_use, answer, model, data), ranks), strict=True)
         expected = [right.double().mean().item()] * ranks
         case.expect(scores, expected, "each rank's result", known=known, tolerance=1e-6)
-        case.require(max(map(len, reads)) < samples, "A rank read every sample. Share the work.")
+        most = max(len(set(indices)) for indices in reads)
+        case.require(most < samples, "A rank read every sample. Share the work.")
 
 
 @exercise(
@@ -92,11 +96,12 @@ def train_ddp(answer: Answer) -> None:
     for samples, batch, ranks in [(8, 4, 2), (24, 8, 4)]:
         model, data = linear(), _Logged(numbers(samples, 2), numbers(samples, 1))
 
-        def one_device(size: int, model: nn.Module = model, data: _Logged = data) -> Tensor:
-            return trained(model, 2 * list(DataLoader(copy.deepcopy(data), size)))
+        def one_device(size: int, lr: float = 0.1, model: Any = model, data: Any = data) -> Tensor:
+            return trained(model, 2 * list(DataLoader(copy.deepcopy(data), size)), lr=lr)
 
         known = {
             "That is a global batch of global_batch × world size.": one_device(batch * ranks),
+            "The global batch is unchanged, so keep the rate.": one_device(batch, 0.1 * ranks),
             "That is one rank's batch, over all samples: is there a sampler?": one_device(
                 batch // ranks
             ),
@@ -104,6 +109,11 @@ def train_ddp(answer: Answer) -> None:
         case = Case(f"{samples} samples, global_batch={batch}, 2 epochs and {ranks} ranks")
         results = case.launch(partial(_use, answer, model, data, batch, 2), ranks)
         _require_agreement(case, results)
+        orders = [list(dict.fromkeys(reads)) for _, _, reads in results]
+        case.require(
+            all(order == sorted(order) for order in orders),
+            "The samples were shuffled. DistributedSampler does that unless shuffle=False.",
+        )
         case.expect(results[0][1], one_device(batch), "the weights", known=known)
         case.expect([len(r[2]) for r in results], [2 * samples // ranks] * ranks, "samples read")
 

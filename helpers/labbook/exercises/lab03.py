@@ -58,16 +58,19 @@ def token_loss(answer: Answer) -> None:
         loss.backward()
         return gradients(model)
 
-    for lengths, ranks in [([1, 3], 2), ([4, 1, 2, 1, 3, 4], 3)]:
+    for lengths, ranks in [([1, 4], 2), ([4, 1, 2, 1, 3, 4], 3)]:
         model, x = linear(), numbers(len(lengths), 4, 2)
         mask = torch.arange(4) < torch.tensor(lengths)[:, None]
         parts = [x[mask], x.flatten(0, 1)]
         parts += [rows[real] for rows, real in zip(x.chunk(ranks), mask.chunk(ranks), strict=True)]
         expected, padded, *own = (one_device_gradient(model, p, 0 * p[:, :1]) for p in parts)
+        real = mask.double().mean()
         known = {
             "Each rank took its own mean, so ranks weigh alike, not tokens.": sum(own) / ranks,
             "Too small by the world size: DDP divides by it once more.": expected / ranks,
             "The padding was counted.": padded,
+            "Divide by the real tokens alone, not by all positions.": expected * real,
+            "The padding's losses were added in. Apply the mask.": padded / real,
         }
         case = Case(f"sentences of {lengths} tokens on {ranks} ranks")
         actual = case.launch(partial(work, model, x, mask), ranks)[0]
@@ -97,7 +100,11 @@ def accumulate(answer: Answer) -> None:
         case = Case(f"{count} batches on each of {ranks} ranks")
         actual, calls = case.launch(partial(work, model, x, y), ranks)[0]
         case.expect(actual, expected, "the gradient", known=known)
-        case.expect(calls, 1, "all_reduce calls")
+        case.require(
+            calls == 1,
+            f"The gradient is right, but it took {calls} all_reduce calls.\n"
+            "Use no_sync for all batches but the last, with the forward pass inside it too.",
+        )
 
 
 class _WithLoss(nn.Linear):

@@ -26,9 +26,13 @@ def port_recipe(answer: Answer) -> None:
         recipe: dict[str, Any] = dict(zip(names, values, strict=True))
         data: Any = range(recipe["samples"])
 
-        def ported(ranks: Any, rate: float, recipe: Any = recipe, data: Any = data) -> Any:
+        def ported(
+            ranks: Any, rate: float, drop: bool = False, recipe: Any = recipe, data: Any = data
+        ) -> Any:
             sampler: Any = DistributedSampler(data, ranks, 0)
-            steps = len(DataLoader(data, recipe["per_device_batch"], sampler=sampler))
+            steps = len(
+                DataLoader(data, recipe["per_device_batch"], sampler=sampler, drop_last=drop)
+            )
             warm_up, total = steps * recipe["warm_up_epochs"], steps * recipe["epochs"]
             return {"lr": rate, "warm_up_steps": warm_up, "total_steps": total}
 
@@ -38,6 +42,7 @@ def port_recipe(answer: Answer) -> None:
                 devices, recipe["lr"]
             ),
             "Those are one device's steps. An epoch has fewer now.": ported(1, rate),
+            "Round the steps up: the short last batch is a step too.": ported(devices, rate, True),
         }
         case = Case(f"{recipe} on {devices} devices")
         case.expect(case.run(answer, dict(recipe), devices), ported(devices, rate), known=known)
@@ -51,7 +56,7 @@ def serial_fraction(answer: Answer) -> None:
     for serial, devices in [(0.2, 4), (0.0, 2), (0.5, 8), (0.03, 256), (1.0, 3)]:
         speed_up = 1 / (serial + (1 - serial) / devices)
         known = {
-            "That is the lost efficiency, which is more than its cause.": 1 - speed_up / devices,
+            "That is how far the speed-up falls short, not its cause.": 1 - speed_up / devices,
             "That is the fraction that is shared.": 1 - serial,
         }
         case = Case(f"speed_up={speed_up:.4g}, devices={devices}")
@@ -69,11 +74,14 @@ def summed_step(answer: Answer) -> None:
         return weights(model)
 
     for ranks in (2, 3):
-        model, x, y = linear(), numbers(2 * ranks, 2), numbers(2 * ranks, 1)
+        model, x, y = linear(), numbers(5 * ranks, 2), numbers(5 * ranks, 1)
         step = partial(trained, model, [(x, y)], "sum")
         known = {
             "The loss's gradient is too small, by the world size.": step(
                 lr=0.1 / ranks, weight_decay=0.5 * ranks
+            ),
+            "DDP has already divided by the world size, and now you do so again.": step(
+                lr=0.1 / ranks**2, weight_decay=0.5 * ranks**2
             ),
             "A larger rate also makes the weight decay larger.": step(weight_decay=0.5 * ranks),
             "That is a mean loss. The recipe uses a sum.": trained(

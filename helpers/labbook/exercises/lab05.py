@@ -29,16 +29,25 @@ def per_device_norm(answer: Answer) -> None:
     for batch, channels, devices in [(4, 1, 2), (6, 2, 2), (11, 3, 4), (9, 2, 4), (32, 4, 1)]:
         x = 3 + numbers(batch, channels)
         expected, chunks = _under_dp([x], devices)[0], x.chunk(devices)
-        unbiased = [(c - c.mean(0)) / (c.var(0) + 1e-5).sqrt() for c in chunks]
         known = {
             "That is BatchNorm over the whole batch.": _under_dp([x], 1)[0],
-            "var() and std() divide by n - 1. BatchNorm divides by n.": torch.cat(unbiased),
+            "var() and std() divide by n - 1. BatchNorm divides by n.": _by_hand(
+                chunks, correction=1
+            ),
+            "BatchNorm adds 1e-5 to the variance.": _by_hand(chunks, epsilon=0),
+            "DataParallel cuts as chunk() does, not evenly.": _by_hand(x.tensor_split(devices)),
         }
         case = Case(f"{batch} samples of {channels} channel(s) on {devices} devices")
         actual = case.run(answer, x.clone(), devices)
         case.expect(
             actual, expected, known=known, tolerance=1e-4, draw=partial(_draw, expected, devices)
         )
+
+
+def _by_hand(chunks: Any, correction: int = 0, epsilon: float = 1e-5) -> Tensor:
+    return torch.cat(
+        [(c - c.mean(0)) / (c.var(0, correction=correction) + epsilon).sqrt() for c in chunks]
+    )
 
 
 def _draw(expected: Tensor, devices: int, actual: Tensor) -> Any:
@@ -59,6 +68,8 @@ def running_mean(answer: Answer) -> None:
                 1
             ],
             "Earlier batches count too.": _under_dp(batches[-1:], devices)[1],
+            "The momentum, 0.1, is the share of the new mean.": 9
+            * _under_dp(batches[:1], devices)[1],
         }
         case = Case(f"batches of {sizes} samples on {devices} devices")
         expected = _under_dp(batches, devices)[1]
@@ -79,6 +90,7 @@ def epoch_crashes(answer: Answer) -> None:
         return False
 
     cases = [(8, 4, 2), (9, 4, 2), (6, 3, 2), (26, 16, 4), (25, 16, 4), (13, 32, 4), (20, 10, 4)]
+    cases += [(28, 10, 4), (8, 10, 4)]  # Only a full batch crashes; there is no full batch.
     for samples, batch, devices in cases + [(n, 24, 3 + n % 3) for n in range(2, 60)]:
         sizes = sorted({len(part) for part in torch.arange(samples).split(batch)})
         expected = any(crashes(size, devices) for size in sizes)

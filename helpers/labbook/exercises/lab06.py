@@ -57,7 +57,7 @@ def synced_forward(answer: Answer) -> None:
     def norm(x: Tensor) -> Tensor:
         return nn.functional.batch_norm(x, None, None, training=True)
 
-    for sizes, channels in [([2, 2], 1), ([2, 5, 3], 2), ([200, 200], 2)]:
+    for sizes, channels in [([2, 2], 1), ([200, 200], 2), ([2, 5, 3], 2)]:
         x = 3 + numbers(sum(sizes), channels)
         parts, expected = list(x.split(sizes)), list(norm(x).split(sizes))
         known = {"Each rank used its own statistics.": [norm(part) for part in parts]}
@@ -128,7 +128,13 @@ def synced_gradient(answer: Answer) -> None:
         }
         case, expected = Case(f"{ranks} ranks"), gradient(norm, x, y)
         work = partial(_on_my_chunk, answer, norm, head, x, y)
-        case.expect(case.launch(work, ranks)[0], expected, "the head's gradient", known=known)
+        first, second, *_ = case.launch(work, ranks)
+        case.require(
+            not isinstance(first, Tensor) or torch.allclose(first, second),
+            "The ranks' gradients differ, so nothing was averaged.\n"
+            "Call a DDP wrapper, and keep it in a variable until backward() has run.",
+        )
+        case.expect(first, expected, "the head's gradient", known=known)
 
 
 def _on_my_chunk(answer: Answer, norm: nn.Module, head: nn.Module, x: Tensor, y: Tensor) -> Any:

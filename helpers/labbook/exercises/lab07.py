@@ -32,12 +32,15 @@ def step_bytes(answer: Answer) -> None:
             "optimizer": sum(tensor.nbytes for tensor in state),
             "activations": usage.current,
         }
+        matrices = sum(p.nbytes for p in model.parameters() if p.dim() == 2)
         known = {
             "Those are counts. Each number takes 4 bytes.": {
                 k: v // 4 for k, v in expected.items()
             },
             "Adam keeps two numbers for each parameter.": expected
             | {"optimizer": expected["gradients"]},
+            "Each layer has biases too.": expected
+            | {"parameters": matrices, "gradients": matrices, "optimizer": 2 * matrices},
             "The input is not counted here.": expected | {"activations": usage.current + x.nbytes},
         }
         case = Case(f"widths={widths}, batch={batch}")

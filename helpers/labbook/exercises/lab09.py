@@ -63,6 +63,7 @@ class _Card:
     def __init__(self, activations: int, search: int) -> None:
         self._pool, self._activations, self._search = CachingAllocator(), activations, search
         self._pool.allocate(100 * MiB)
+        self._pool.allocate(2 * MiB)  # It holds a segment of 20, so reserved is always higher.
         self.empty_cache = self._pool.empty_cache
         self.reset_peak_memory_stats = self._pool.reset_peaks
 
@@ -105,4 +106,5 @@ def measure_step(answer: Answer) -> None:
         card = _Card(activations, search)
         case = Case(f"{activations} MiB of activations, and a search that takes {search} MiB")
         actual = case.run(answer, card.step, card)
+        known["That is reserved memory, which counts the cache too."] = card.max_memory_reserved()
         case.expect(actual, reference.max_memory_allocated(), "bytes", known=known)

@@ -38,7 +38,12 @@ def _images(samples: int) -> TensorDataset:
 def mend_classifier(answer: Answer) -> None:
     for samples in (193, 1001):
         case = Case(f"{samples} images, under DP on 4 devices")
-        _, report = _audited(case, answer, _images(samples), strategy="dp", devices=4)
+        set_up, report = _audited(case, answer, _images(samples), strategy="dp", devices=4)
+        case.require(
+            report.batchnorms
+            or not any(hasattr(m, "running_mean") for m in set_up["model"].modules()),
+            "This model is untrained, so a frozen BatchNorm has no statistics to go by.",
+        )
         case.require(report.global_batch <= 64, "Keep the global batch at 64 or below.")
 
 
