@@ -129,6 +129,7 @@ def meters(
         if column:
             axes.set_yticks([])
         else:
+            axes.locator_params(axis="y", nbins=4, integer=True)
             axes.set_ylabel("GiB (predicted)", size=9.5)
     handles, labels = picture.axes[0].get_legend_handles_labels()
     place = 0.5, picture.axes[0].get_position().y1 + 0.22 / picture.get_figheight()
