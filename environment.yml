@@ -18,7 +18,7 @@ dependencies:
   - tqdm
   - nbformat
   - nbclient
-  - pytest>=8
+  - pytest>=9
   - nbval>=0.11
   - hypothesis
   - pip

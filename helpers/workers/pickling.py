@@ -96,7 +96,12 @@ def send_cell_classes_by_value() -> None:
         if isinstance(obj, type | FunctionType):
             home = None if obj.__module__ == "__main__" else sys.modules.get(obj.__module__)
             if getattr(home, obj.__qualname__, None) is not obj:
-                return cloudpickle.loads, (_dumps(obj),)
+                return _load_by_value, (_dumps(obj),)
         return NotImplemented
 
     ForkingPickler.reducer_override = reducer_override  # type: ignore[assignment, method-assign]
+
+
+def _load_by_value(data: bytes) -> Any:
+    send_cell_classes_by_value()  # A spawned DataLoader worker has to send its samples back.
+    return cloudpickle.loads(data)
