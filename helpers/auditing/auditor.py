@@ -16,7 +16,7 @@ from helpers.auditing.report import CODES, BatchNorm, Report
 from helpers.auditing.subject import Subject
 from helpers.emulation.randomness import random_state_kept
 from helpers.emulation.shapes import map_tensors
-from helpers.memory.prediction import Loss, MakeOptimizer, Prediction, check_set_up, checked_loss
+from helpers.memory.prediction import Loss, MakeOptimizer, Prediction, check_set_up, cross_entropy
 from helpers.workers import torchrun
 from helpers.workers.errors import CollectiveError, WorkerError
 from helpers.workers.launcher import launch, prepare
@@ -49,10 +49,10 @@ def audit(
         gpu_memory: The bytes on one device.
     """
     _check_arguments(model, loader, strategy, gpu_memory)
-    check_set_up(model, amp, optimizer, strategy, devices)
+    check_set_up(model, amp, optimizer, strategy, devices, loss)
     prepare()
     on_cpu = map_tensors(lambda tensor: tensor.detach().cpu(), model)
-    make = partial(Subject, on_cpu, checked_loss(loss), loader.collate_fn)
+    make = partial(Subject, on_cpu, loss or cross_entropy, loader.collate_fn)
     unchecked: list[str] = []
 
     with random_state_kept():

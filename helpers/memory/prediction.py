@@ -86,26 +86,14 @@ def predict(
     Raises:
         PredictionError: Some layer's memory does not follow from shapes. The message names it.
     """
-    check_set_up(model, amp, optimizer, strategy, devices)
+    check_set_up(model, amp, optimizer, strategy, devices, loss)
     with random_state_kept():
         before = random_state()
-        events = _trace(model, batch, checked_loss(loss), amp, optimizer, strategy, devices)
+        events = _trace(model, batch, loss or cross_entropy, amp, optimizer, strategy, devices)
         random = random_state() != before
     others = ("other outcomes of the random numbers that the step drew on the CPU",) * random
     links = ("nccl's buffers",) * (strategy is not None and devices > 1)
     return replay(events, LEFT_OUT + links + others)
-
-
-def checked_loss(loss: Any) -> Loss:
-    if loss is None:
-        return cross_entropy
-    home = getattr(loss, "__module__", None)
-    if not callable(loss) or home in ("torch.nn.functional", "torch.nn.modules.loss"):
-        raise TypeError(
-            "loss is called as loss(model, batch). For a criterion, pass "
-            "loss=lambda model, batch: criterion(model(batch[0]), batch[1])"
-        )
-    return loss
 
 
 def cross_entropy(model: nn.Module, batch: Any) -> Tensor:
@@ -124,7 +112,9 @@ def cross_entropy(model: nn.Module, batch: Any) -> Tensor:
     return nn.functional.cross_entropy(output, batch[1])
 
 
-def check_set_up(model: Any, amp: Any, optimizer: Any, strategy: Any, devices: Any) -> None:
+def check_set_up(
+    model: Any, amp: Any, optimizer: Any, strategy: Any, devices: Any, loss: Any = None
+) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -145,6 +135,15 @@ def check_set_up(model: Any, amp: Any, optimizer: Any, strategy: Any, devices: A
         raise ValueError(f"devices must be a whole number of at least 1, not {devices!r}")
     if strategy is None and devices != 1:
         raise ValueError(f"devices={devices} needs a strategy: 'dp' or 'ddp'")
+    criterion = getattr(loss, "__module__", None) in (
+        "torch.nn.functional",
+        "torch.nn.modules.loss",
+    )
+    if criterion or not (loss is None or callable(loss)):
+        raise TypeError(
+            "loss is called as loss(model, batch). For a criterion, pass "
+            "loss=lambda model, batch: criterion(model(batch[0]), batch[1])"
+        )
 
 
 def replay(events: Sequence[Event], leaves_out: tuple[str, ...]) -> Prediction:
