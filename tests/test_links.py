@@ -1,14 +1,13 @@
 """Every link between the README, the docs, the lessons and the labs leads somewhere."""
 
 import re
-from pathlib import Path
 
 import nbformat
 import pytest
 
 from helpers.labbook.copies import learners_copy
+from tests.material import LESSONS, ROOT, SOLUTIONS
 
-ROOT = Path(__file__).parents[1].resolve()
 LINK = re.compile(r"\]\((?!https://)([^)#]*)(?:#([^)]*))?\)")
 
 
@@ -16,10 +15,8 @@ def pages():
     """Labs are made afresh from their solutions, so a learner's edits cannot matter."""
     paths = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]
     texts = {path: path.read_text("utf-8") for path in paths}
-    solutions = list(ROOT.glob("labs/solutions/*.ipynb"))
-    stored = [*ROOT.glob("notebooks/[0-9][0-9]_*.ipynb"), *solutions]
-    notebooks = {path: nbformat.read(path, 4) for path in stored}
-    notebooks |= {ROOT / "labs" / path.name: learners_copy(path) for path in solutions}
+    notebooks = {path: nbformat.read(path, 4) for path in LESSONS + SOLUTIONS}
+    notebooks |= {ROOT / "labs" / path.name: learners_copy(path) for path in SOLUTIONS}
     for path, notebook in notebooks.items():
         texts[path] = "\n".join(c.source for c in notebook.cells if c.cell_type == "markdown")
     return {path: re.sub(r"(?s)```.*?```", "", text) for path, text in texts.items()}

@@ -5,19 +5,13 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import nbformat
 import pytest
 
-ROOT = Path(__file__).parents[1]
-LESSONS = sorted(ROOT.glob("notebooks/[0-9][0-9]_*.ipynb"))
-SOLUTIONS = sorted(ROOT.glob("labs/solutions/*.ipynb"))
+from tests.material import LESSONS, ROOT, SOLUTIONS, code_cells
+
 EXCUSE = re.compile(r"NBVAL_\w+|nbval-\w+|raises-exception")
-
-
-def code_cells(path):
-    return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
 
 
 @pytest.mark.parametrize("path", LESSONS + SOLUTIONS, ids=lambda p: f"{p.parent.name}/{p.stem}")

@@ -1,23 +1,21 @@
 """Every exercise tells right from wrong. That the solutions pass is nbval's to show."""
 
 import re
-from pathlib import Path
 
-import nbformat
 import pytest
 
 from helpers import check
 from helpers.labbook.copies import learners_source
 from helpers.labbook.exercises import LABS, catalogue, ids_in
+from tests import material
 
 from .answers import ALSO_RIGHT, BROKEN, RIGHT, WRONG
 
-SOLUTIONS = Path(__file__).parents[2] / "labs" / "solutions"
+SOLUTIONS = material.ROOT / "labs" / "solutions"
 
 
 def code_cells(lab):
-    cells = nbformat.read(SOLUTIONS / f"{lab}.ipynb", 4).cells
-    return [cell.source for cell in cells if cell.cell_type == "code"]
+    return [cell.source for cell in material.code_cells(SOLUTIONS / f"{lab}.ipynb")]
 
 
 def answer(id, change):

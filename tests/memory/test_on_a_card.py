@@ -1,15 +1,14 @@
 """`memory.predict` against a real GPU. `pytest -m gpu -rP` prints the figures."""
 
 import re
-from pathlib import Path
 
-import nbformat
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from helpers import device, launch, memory
+from tests.material import LESSONS, code_cells
 
 from .architectures import BUILDERS, build, predicted
 
@@ -86,8 +85,7 @@ def test_the_casts_are_cudas(amp):
 
 
 def test_the_four_cases_of_lesson_09(capsys):
-    [path] = Path(__file__).parents[2].glob("notebooks/09_*benchmark.ipynb")
-    cells = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    cells = [cell.source for cell in code_cells(LESSONS[9])]
     last = next(index for index, cell in enumerate(cells) if "def measure(" in cell)
     exec("\n".join(cells[: last + 1]), lesson := {"__name__": "__main__"})
     printed = capsys.readouterr().out.partition("measured on ")[2]

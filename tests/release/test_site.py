@@ -2,7 +2,7 @@ import re
 import subprocess
 import sys
 
-from tests.test_links import ROOT
+from tests.material import ROOT
 
 
 def test_the_site_builds_with_no_warning_and_needs_no_network(tmp_path):

@@ -1,6 +1,7 @@
 import subprocess
 
-from tests.test_links import LINK, PAGES, ROOT
+from tests.material import ROOT
+from tests.test_links import LINK, PAGES
 
 
 def run(environ, folder, *command):
