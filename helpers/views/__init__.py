@@ -6,6 +6,8 @@ from helpers.views.batchnorm import normalization
 from helpers.views.charts import bars, lines, seeds
 from helpers.views.collectives import exchange
 from helpers.views.cudnn import workspaces
+from helpers.views.folded import require_cell_above
+from helpers.views.holdings import who_holds_what
 from helpers.views.memory import breakdown, timeline
 from helpers.views.rehearsals import rehearsal
 from helpers.views.samples import images, scatter_gather, shares
@@ -27,10 +29,12 @@ __all__ = [
     "plural",
     "rehearsal",
     "report",
+    "require_cell_above",
     "scatter_gather",
     "seeds",
     "shares",
     "steps",
     "timeline",
+    "who_holds_what",
     "workspaces",
 ]

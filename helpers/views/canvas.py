@@ -133,8 +133,10 @@ def tile(
         )
 
 
-def arrow(axes: Axes, start: tuple[float, float], end: tuple[float, float], colour: str) -> None:
-    style = {"arrowstyle": "-|>", "color": colour, "lw": 1.1, "shrinkA": 1, "shrinkB": 1}
+def arrow(
+    axes: Axes, start: tuple[float, float], end: tuple[float, float], colour: str, lw: float = 1.1
+) -> None:
+    style = {"arrowstyle": "-|>", "color": colour, "lw": lw, "shrinkA": 1, "shrinkB": 1}
     axes.annotate("", end, start, arrowprops=style)
 
 
