@@ -15,6 +15,7 @@ dependencies:
   - ipywidgets>=7.7,<9
   - cloudpickle>=3
   - psutil
+  - wrapt>=2
   - tqdm
   - platformdirs
   - traitlets

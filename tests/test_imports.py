@@ -13,7 +13,7 @@ import helpers
 PACKAGE = Path(helpers.__file__).parent
 LAYERS = [{"cli"}, {"grading"}, {"labbook"}, {"views"}, {"auditing", "rehearsal", "timing"}]
 LAYERS += [{"findings"}]
-LAYERS += [{"course", "memory", "workers"}, {"emulation"}, {"processes", "usercode"}]
+LAYERS += [{"course", "memory", "workers"}, {"emulation", "guards"}, {"processes", "usercode"}]
 LAYERS += [{"versions"}]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 MODULES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})

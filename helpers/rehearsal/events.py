@@ -254,6 +254,7 @@ class Crashed:
     lost_a_peer: bool = False  # Then this is the echo of another rank's failure.
     ran_out: bool = False  # Whether a `StopIteration` led to it.
     pending: Backward = field(default_factory=Backward)  # The batch that it was working on.
+    caused_by_guard: str | None = None  # How, if a guard or a stand-in may have caused it.
 
 
 @dataclass(frozen=True)

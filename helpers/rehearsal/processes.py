@@ -12,9 +12,9 @@ import torch
 from helpers.processes.starting import start_python
 from helpers.processes.trees import kill_tree
 from helpers.processes.watchdog import end_with_this_process
-from helpers.rehearsal import launchers, setup
+from helpers.rehearsal import setup
 from helpers.rehearsal.events import Plan
-from helpers.rehearsal.guards.real_files import CACHES, cache_folder
+from helpers.usercode import launchers
 from helpers.usercode.ownership import HELPERS
 from helpers.workers.launcher import launch
 
@@ -90,7 +90,7 @@ class Processes:
     def _prepare(self, has_own_helpers: bool) -> dict[str, str]:
         """Fill the scratch folder, and return the environment variables that point into it."""
         scratch = self.plan.scratch
-        for name in ("events", "site", "t"):  # A socket's path in "t" may have about 100 letters.
+        for name in ("events", "site"):
             (scratch / name).mkdir()
         (scratch / "running").touch()
         if self.plan.resume_from:
@@ -101,16 +101,12 @@ class Processes:
         (scratch / "site" / "sitecustomize.py").write_text(program, "utf-8")
         paths = filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")])
         return {
-            **{name: str(scratch / name) for name in CACHES if not cache_folder(name).is_dir()},
-            "HF_HUB_DISABLE_XET": "1",  # It downloads from native code, past the overlay.
-            **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch / "t")),
             "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONIOENCODING": "utf-8",
             "PYTHONUNBUFFERED": "1",
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // self.plan.devices)),
             "MPLBACKEND": "agg",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": "29500",  # Libraries insist on one. Nothing listens there.
         }

@@ -14,9 +14,9 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from helpers.guards import kernel, real_files
 from helpers.rehearsal import events
 from helpers.rehearsal.following import Follower
-from helpers.rehearsal.guards import kernel, real_files
 from helpers.rehearsal.processes import Processes
 from helpers.rehearsal.report import Rehearsal, write_report
 from helpers.rehearsal.run import Run
@@ -97,7 +97,7 @@ class _Job:
             processes.stop()
         if (output := scratch / "output-0").exists():
             follower.run.output = output.read_text("utf-8", "replace")
-        real_files.keep_downloads(scratch, {wrote.path for wrote in follower.run.of(events.Wrote)})
+        real_files.keep_downloads(scratch)
         return follower.run
 
 

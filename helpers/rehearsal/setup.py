@@ -6,7 +6,6 @@ import os
 import pickle
 import runpy
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -20,8 +19,8 @@ import torch
 
 from helpers.emulation.cpu_as_cuda import cpu_as_cuda
 from helpers.findings.codes import name_place
-from helpers.rehearsal import events, launchers
-from helpers.rehearsal.guards import commands, kernel, libraries, overlay, trackers
+from helpers.guards.guarding import explain_error, guard_process
+from helpers.rehearsal import events
 from helpers.rehearsal.watchers import (
     checkpoints,
     gradients,
@@ -34,7 +33,7 @@ from helpers.rehearsal.watchers import (
     randomness,
 )
 from helpers.rehearsal.watchers.state import Training
-from helpers.usercode import ownership
+from helpers.usercode import launchers, ownership
 from helpers.usercode.patching import Patches
 from helpers.workers.rank import failures
 
@@ -52,7 +51,8 @@ def set_up(plan: events.Plan) -> None:
     torch.cuda.is_available()
     _group.install(_patches)  # First, so that pretend CUDA's `init_process_group` calls ours.
     _patches.enter_context(cpu_as_cuda(plan.devices))
-    _guard(plan)
+    saves = checkpoints.Checkpoints(_training)
+    guard_process(plan.scratch, plan.landlock, _training.notice, saves.note_use)
     launchers.pass_local_rank(partial(_training.notice, "local_rank"), _patches)
     launchers.answer_as_srun(plan.devices, partial(_training.notice, "srun"), _patches)
     launchers.pretend_terminal(_patches)
@@ -71,19 +71,6 @@ def set_up(plan: events.Plan) -> None:
     _patches.wrap(multiprocessing.process.BaseProcess, "run", _run_child)
     sys.excepthook = lambda _kind, error, _stack: _training.end(_describe(error))
     threading.Thread(target=_end_with_the_caller, args=[plan], daemon=True).start()
-
-
-def _guard(plan: events.Plan) -> None:
-    sys.dont_write_bytecode, tempfile.tempdir = True, str(plan.scratch / "t")
-    # DataLoader workers keep their sockets there. Under `launch` it would be outside our folder.
-    multiprocessing.current_process()._config["tempdir"] = tempfile.tempdir  # type: ignore[attr-defined]
-    saves = checkpoints.Checkpoints(_training, overlay.Overlay(plan.scratch))
-    kernel.allow_writes_only_in(plan.scratch, plan.landlock)
-    saves.files.install(_patches)
-    libraries.guard_libraries(saves.files, _patches)
-    on_skip = partial(_training.notice, "command")
-    commands.CommandGuard(str(plan.scratch / "site"), on_skip).install(_patches)
-    trackers.turn_trackers_off()
 
 
 def _end_with_the_caller(plan: events.Plan) -> None:
@@ -164,6 +151,7 @@ def _describe(error: BaseException) -> events.Crashed:
         lost_a_peer=failures.describe(error).lost_a_peer,
         ran_out=any(isinstance(e, StopIteration) for e in (error, error.__context__)),
         pending=_training.pending,
+        caused_by_guard=explain_error(error),
     )
 
 

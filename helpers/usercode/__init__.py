@@ -1,1 +1,1 @@
-"""Whose code a frame is, and replacing the functions that it calls."""
+"""Whose code a frame is, replacing the functions that it calls, and standing in for launchers."""

@@ -90,11 +90,8 @@ def _advice(crash: events.Crashed) -> str:
         return "A rehearsal cannot answer questions. Pass the answer as an argument of the script."
     if "attempted relative import" in text:
         return "If you start it with `python -m`, rehearse it with -m and the same dotted name."
-    if crash.kind == "PermissionError" or re.search("Permission denied|readonly", text):
-        return (
-            "The rehearsal may be the cause: it refuses writes that it cannot send to its scratch "
-            "folder. Turn this output off, or put it under tempfile.gettempdir()."
-        )
+    if crash.caused_by_guard:
+        return crash.caused_by_guard
     if crash.text.endswith("signal 9") or "SIGKILL" in text:
         return "Memory has probably run out. Rehearse with fewer devices or a smaller model."
     return "Fix the error, and rehearse again. What would have followed it was not run."

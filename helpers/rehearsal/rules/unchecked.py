@@ -25,6 +25,9 @@ def list_unchecked(run: Run, resumed: Run | None, sizes: Sizes | None) -> list[s
     for command in run.noticed("command"):
         why = f"`{shorten(command.detail, 200)}` was not run, since it may change files"
         entries.append(("Shell commands", why))
+    for request in run.noticed("request"):
+        why = f"`{shorten(request.detail, 200)}` was not sent, since it is not a read"
+        entries.append(("Network requests", why))
     if run.noticed("torchscript"):
         entries.append(("TorchScript modules", "their BatchNorm and dropout layers cannot be seen"))
     if any(w.gradient == "nan" for step in run.of(events.Step) for w in step.weights):

@@ -10,9 +10,9 @@ import time
 import traceback
 from pathlib import Path
 
+from helpers.guards.overlay import Overlay
+from helpers.guards.switch import unguarded
 from helpers.rehearsal import events
-from helpers.rehearsal.guards.files import FileGuard
-from helpers.rehearsal.guards.overlay import Overlay
 from helpers.rehearsal.watchers.state import Training, users_frames, users_line
 from helpers.usercode import ownership
 
@@ -30,8 +30,8 @@ _LOAD = re.compile(r"^[^#]*(load_state|load_checkpoint|ckpt_path|resume)", re.MU
 
 
 class Checkpoints:
-    def __init__(self, training: Training, overlay: Overlay) -> None:
-        self._training, self.files = training, FileGuard(overlay, self._note_use)
+    def __init__(self, training: Training) -> None:
+        self._training, self._overlay = training, Overlay(training.plan.scratch)
         # What the script did with which paths, before it began to train.
         self._early: dict[str, set[str]] = {use: set() for use in ("read", "probe", "list", "make")}
         self._to_resume_from: tuple[str, int] | None = None  # A file's name, and the steps so far.
@@ -39,15 +39,15 @@ class Checkpoints:
         training.before_backward.append(self._read_source)
         training.before_going_on.append(self._take_snapshot)
 
-    def _note_use(self, use: str, path: str) -> None:
+    def note_use(self, use: str, path: str) -> None:
         training = self._training
         if use == "write":
             self._note_write(Path(path))
         elif training.backwards or training.is_in("load"):
             return
         elif training.plan.resume_from:
-            found = Path(self.files.overlay.to_read(path))
-            is_own_save = found.is_relative_to(self.files.overlay.copies) and found.is_file()
+            found = Path(self._overlay.to_read(path))
+            is_own_save = found.is_relative_to(self._overlay.copies) and found.is_file()
             if use == "read" and is_own_save and events.is_checkpoint(found):
                 training.notice("loaded")
         elif use == "probe" and os.path.isdir(path):  # Any script asks whether a folder is there.
@@ -71,7 +71,7 @@ class Checkpoints:
         tried = early["read"] | early["list"] | (early["probe"] - early["make"])
         # `file` has its links resolved. Of a million paths, resolve only those that can match.
         likely = (path for path in tried if os.path.basename(path) in file.parts)
-        return any(file.is_relative_to(self.files.overlay.resolve(path)) for path in likely)
+        return any(file.is_relative_to(self._overlay.resolve(path)) for path in likely)
 
     def _take_snapshot(self) -> None:
         """Keep the first save. The steps that follow it here show what resuming has to give."""
@@ -79,8 +79,8 @@ class Checkpoints:
             return
         self._has_snapshot, folder = True, self._training.plan.scratch / f"saved-{os.getpid()}"
         # Another rank may remove a file meanwhile. Resuming is then listed as not checked.
-        with self.files.unguarded(), contextlib.suppress(OSError):
-            shutil.copytree(self.files.overlay.copies, folder, symlinks=True)
+        with unguarded(), contextlib.suppress(OSError):
+            shutil.copytree(self._overlay.copies, folder, symlinks=True)
             self._training.send(events.Snapshot(folder, *self._to_resume_from, time.time()))
 
     def _read_source(self) -> None:

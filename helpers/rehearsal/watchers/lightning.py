@@ -8,8 +8,9 @@ import math
 from types import ModuleType
 from typing import Any
 
+from wrapt import register_post_import_hook
+
 from helpers.rehearsal.events import Plan
-from helpers.rehearsal.imports import after_import
 from helpers.usercode.patching import Patches
 
 
@@ -25,4 +26,5 @@ def shorten_lightning_epochs(plan: Plan, patches: Patches) -> None:
         patches.wrap(module.Trainer, "__init__", init)
 
     if plan.cut_training:
-        after_import(["lightning.pytorch", "pytorch_lightning"], patch)
+        for name in ("lightning.pytorch", "pytorch_lightning"):
+            register_post_import_hook(patch, name)

@@ -8,10 +8,10 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from wrapt import register_post_import_hook
 
 from helpers.findings.rules import BatchNorm, custom_batchnorm_class
 from helpers.rehearsal import events
-from helpers.rehearsal.imports import after_import
 from helpers.rehearsal.watchers.placement import places_of
 from helpers.rehearsal.watchers.state import (
     Training,
@@ -57,7 +57,8 @@ class Models:
             owner, _, name = _MODEL_PARALLEL[module.__name__].rpartition(".")
             patches.wrap(getattr(module, owner, module), name, self._split_model)
 
-        after_import(_MODEL_PARALLEL, watch_splitting)
+        for name in _MODEL_PARALLEL:
+            register_post_import_hook(watch_splitting, name)
 
     def _split_model(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         self._training.notice("model parallel")

@@ -1,4 +1,4 @@
-"""A copy-on-write view of the file system, shared by all processes of a rehearsal.
+"""A copy-on-write view of the file system, shared by all processes of a guarded run.
 
 The script has to see its own writes, since it may save a checkpoint, rename it and load it again.
 So the first change to a path *claims* it. From then on that path, with everything below it, lives

@@ -3,30 +3,48 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from helpers.rehearsal.guards.overlay import copy_of
+from helpers.guards.overlay import copy_of
+from helpers.usercode.ownership import module_of
 
 # Variable -> the folder under ~/.cache in which a library keeps its downloads.
-CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch"}
+_CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch"}
+_DOWNLOADERS = ("torch.hub", "huggingface_hub.")
 MOST_WATCHED = 50_000  # A project's folder may hold a data set of millions of files.
 
 Stamps = dict[str, tuple[int, int] | None]  # Each file's size and date.
 
 
-def cache_folder(variable: str) -> Path:
+def _download_folders() -> list[Path]:
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get(variable) or home / CACHES[variable]).expanduser().resolve()
+    folders = [Path(os.environ.get(name) or home / usual, "hub") for name, usual in _CACHES.items()]
+    folders[0] = Path(os.environ.get("HF_HUB_CACHE") or folders[0])
+    return [folder.expanduser().resolve() for folder in folders]
 
 
-def keep_downloads(scratch: Path, saved_by_script: Collection[Path]) -> None:
+def note_write(scratch: Path, real: Path) -> None:
+    """Remember a file that the user's code itself saved in a cache. It is not a download."""
+    if any(map(real.is_relative_to, _download_folders())):
+        frames = traceback.walk_stack(sys._getframe())
+        if not any(module_of(frame).startswith(_DOWNLOADERS) for frame, _ in frames):
+            with open(scratch / "not-downloads", "a", encoding="utf-8") as listing:
+                print(real, file=listing)
+
+
+def keep_downloads(scratch: Path) -> None:
     """Add new downloads to the caches, so that pretrained weights are fetched only once."""
-    for hub in (cache_folder(variable) / "hub" for variable in CACHES):
+    listing = scratch / "not-downloads"
+    saved = listing.read_text("utf-8").splitlines() if listing.exists() else []
+    for hub in _download_folders():
         for copy in sorted(copy_of(scratch, hub).rglob("*")):
             real = hub / copy.relative_to(copy_of(scratch, hub))
-            is_whole = copy.is_file() and copy.suffix not in (".incomplete", ".partial", ".lock")
-            if is_whole and real not in saved_by_script and not os.path.lexists(real):
+            is_file = copy.is_file() or copy.is_symlink()
+            is_whole = is_file and copy.suffix not in (".incomplete", ".partial", ".lock")
+            if is_whole and str(real) not in saved and not os.path.lexists(real):
                 with contextlib.suppress(OSError):  # A cache may be read-only.
                     real.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copy2(copy, part := f"{real}.{scratch.name}", follow_symlinks=False)

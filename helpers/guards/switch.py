@@ -1,0 +1,164 @@
+"""Which guard the running code is under, and the wrappers that ask for it.
+
+Each wrapper is made once, and looks up the guard whenever it is called. So a module that keeps one,
+by `from os import remove`, is guarded in every later block too, and writes normally in between.
+"""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, Literal
+
+from helpers.guards.overlay import Overlay
+from helpers.usercode import ownership
+
+Kind = Literal["command", "request"]
+# "write" starts a file anew, "probe" asks whether it is there, and "make" makes a folder.
+Use = Literal["write", "read", "probe", "list", "make"]
+
+
+@dataclass(eq=False)
+class Guard:
+    """The scratch folder of one guarded run, and what was not done for real in it."""
+
+    scratch: Path
+    on_skip: Callable[[Kind, str], None] = lambda kind, what: None
+    on_use: Callable[[Use, str], None] = lambda use, path: None
+    skipped: list[tuple[Kind, str]] = field(default_factory=list)
+    last_skip_at: tuple[str, int] = ("", 0)  # The user's file and line.
+    users: int = 0  # The blocks, threads and jobs that still run under it.
+
+    def __post_init__(self) -> None:
+        self.overlay = Overlay(self.scratch)
+
+    def skip(self, kind: Kind, what: str) -> None:
+        self.skipped.append((kind, what))
+        if frame := ownership.users_frame(sys._getframe()):
+            self.last_skip_at = frame.f_code.co_filename, frame.f_lineno
+        self.on_skip(kind, what)
+
+
+class RefusedError(PermissionError):
+    """A guard stopped a change that it could neither redirect nor skip."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"Batch Lab changes nothing of yours, so it refused {what}")
+
+
+# A context variable leaves a notebook's other threads alone, and follows a coroutine into the
+# thread that runs it, as fsspec's do. Where it is not set, the whole process's guard applies.
+_guard: ContextVar[Guard | None] = ContextVar("guard")
+process_guard: Guard | None = None
+
+
+def current() -> Guard | None:
+    guard = _guard.get(process_guard)
+    return guard if guard and guard.users else None
+
+
+@contextmanager
+def under(guard: Guard | None) -> Iterator[None]:
+    token = _guard.set(guard)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
+
+
+def unguarded() -> Any:
+    """Let a block reach the real files, as the guards' own bookkeeping must."""
+    return under(None)
+
+
+Change = Callable[..., Any]  # Called with the guard, the stock function and its arguments.
+_MISSING = object()
+_FUNCTIONS = (BuiltinFunctionType, FunctionType, MethodType, type)
+_targets: list[tuple[Any, str, Change]] = []
+_wrappers: dict[int, Any] = {}  # By the id of the stock function, which its wrapper keeps alive.
+_swapped: list[tuple[Any, str, Any, Any]] = []  # The owner, the name, its old value, and ours.
+_kept_names: dict[str, list[str]] = {}  # By library module: its names for functions that we wrap.
+lock = threading.RLock()
+
+
+def wrap(owner: Any, names: str, change: Change) -> None:
+    """Under a guard, turn `owner.name(...)` into `change(guard, stock, ...)`, for each name."""
+    with lock:
+        for name in names.split():
+            if hasattr(owner, name):  # Each operating system and each version lacks some.
+                _targets.append((owner, name, change))
+                if _swapped:
+                    _wrap_now(owner, name, change)
+
+
+def turn_on() -> None:
+    """Put the wrappers in place. Call it with `lock` held."""
+    if not _swapped:
+        for target in _targets:
+            _wrap_now(*target)
+    # A module may have kept a stock function, as `tarfile` keeps `open`. `posix` and `_io` are
+    # among the modules, so `import` also finds what the guarded code has written.
+    for module_name in sys.modules.keys() - _kept_names.keys():
+        _kept_names[module_name] = _names_to_replace(module_name)
+    for module_name, names in list(_kept_names.items()):
+        if names is _USERS_MODULE:
+            names = _wrapped_in(sys.modules.get(module_name))
+        for name in names:
+            value = getattr(module := sys.modules.get(module_name), name, None)
+            if id(value) in _wrappers:
+                _swap(module, name, _wrappers[id(value)])
+
+
+def turn_off() -> None:
+    """Put the stock functions back. Call it with `lock` held."""
+    while _swapped:
+        owner, name, old, ours = _swapped.pop()
+        if vars(owner).get(name) is ours:
+            delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
+
+
+_USERS_MODULE: list[str] = []  # It is searched every time, since a notebook's names change.
+
+
+def _names_to_replace(module_name: str) -> list[str]:
+    module = sys.modules.get(module_name)
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    if module_name == "__main__" or (isinstance(file, str) and ownership.is_users(file)):
+        return _USERS_MODULE
+    return _wrapped_in(module)
+
+
+def _wrapped_in(module: object) -> list[str]:
+    names = list(vars(module).items()) if isinstance(module, ModuleType) else []
+    return [name for name, value in names if type(value) in _FUNCTIONS and id(value) in _wrappers]
+
+
+def _wrap_now(owner: Any, name: str, change: Change) -> None:
+    stock = getattr(owner, name)
+    if getattr(stock, "guards", None) is change:  # An alias, imported while the wrappers were on.
+        return
+    if id(stock) not in _wrappers:
+
+        @functools.wraps(stock, updated=())
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            guard = current()
+            return change(guard, stock, *args, **kwargs) if guard else stock(*args, **kwargs)
+
+        vars(wrapper)["guards"] = change
+        _wrappers[id(stock)] = wrapper
+    ours = _wrappers[id(stock)]
+    is_static = isinstance(owner, type) and (
+        isinstance(inspect.getattr_static(owner, name), staticmethod)
+    )
+    _swap(owner, name, staticmethod(ours) if is_static else ours)
+
+
+def _swap(owner: Any, name: str, value: Any) -> None:
+    _swapped.append((owner, name, vars(owner).get(name, _MISSING), value))
+    setattr(owner, name, value)

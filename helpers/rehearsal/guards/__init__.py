@@ -1,1 +1,0 @@
-"""What keeps a rehearsal from changing the user's files and accounts."""
