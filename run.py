@@ -3,7 +3,7 @@
     python run.py [JupyterLab's options]      opens your own copy of the course, in batchlab/
     python run.py --update                    first gets the notebooks that have a newer version
     python run.py test [pytest's options]     runs the lessons, the solutions and the quick tests
-    python run.py COMMAND ...                 `batchlab` status, doctor, grade, rehearse or trace
+    python run.py COMMAND ...                 status, doctor, grade, rehearse, fit or trace
 
 On Linux, `--torch=cpu` or `--torch=cuda` chooses PyTorch's build. Write it first.
 """
@@ -23,10 +23,11 @@ from pathlib import Path
 
 OLDEST_PYTHON = (3, 11)
 NEWEST_PYTHON = (3, 15)  # The last for which a tested PyTorch has a build.
+OLDEST_GLIBC = (2, 28)
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 # pip 23.0 rejects `typing_extensions` on that index, for its spelling (pypa/pip#12038).
 PIP_THAT_WORKS = "pip>=24"
-COMMANDS = "status", "doctor", "grade", "rehearse", "trace"
+COMMANDS = "status", "doctor", "grade", "rehearse", "fit", "trace"
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
@@ -76,6 +77,12 @@ def why_unsupported() -> "str | None":
         return f"PyTorch has no build for Intel Macs after version 2.2. {elsewhere}"
     if sys.platform == "linux" and "musl" in (sysconfig.get_config_var("HOST_GNU_TYPE") or ""):
         return f"PyTorch has no build for a Linux with musl, such as Alpine. {elsewhere}"
+    library, version = platform.libc_ver() if sys.platform == "linux" else ("", "")
+    if library == "glibc" and tuple(map(int, version.split(".")[:2])) < OLDEST_GLIBC:
+        return (
+            "PyTorch needs glibc {}.{} or later, and this Linux has {}. Use a container with a "
+            "newer Linux, Google Colab or another computer, or read the course's site."
+        ).format(*OLDEST_GLIBC + (version,))
     if sys.platform not in ("linux", "darwin", "win32"):
         return f"PyTorch has no build for {platform.system()}. {elsewhere}"
     return None

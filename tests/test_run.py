@@ -88,6 +88,10 @@ UNSUPPORTED = {
     "Windows on ARM.*wsl --install": {"sysconfig.get_platform": lambda: "win-arm64"},
     "no build for Intel Macs.*Colab": INTEL_MAC | {"platform.version": lambda: "RELEASE_X86_64"},
     "your Mac has Apple silicon": INTEL_MAC | {"platform.version": lambda: "RELEASE_ARM64_T8103"},
+    "glibc 2.28 or later, and this Linux has 2.17": {
+        "sys.platform": "linux",
+        "platform.libc_ver": lambda: ("glibc", "2.17"),
+    },
     "Alpine": {"sys.platform": "linux", "sysconfig.get_config_var": lambda _: "x86_64-linux-musl"},
 }
 

@@ -50,6 +50,12 @@ def the_package() -> str:
                     f"{other.resolve()} hides the course's `helpers` from notebooks that run "
                     "there. Rename it, and restart the kernel."
                 )
+        # With no __init__.py it is the other way round: the course's package hides the user's.
+        if any((other := folder / "helpers").glob("*.py")) and other.resolve() != ours:
+            raise Trouble(
+                f"{other.resolve()} has the name of the course's `helpers`, so Python imports only "
+                "one of them. Rename it, and restart the kernel."
+            )
     return "nothing hides `helpers`"
 
 
@@ -113,12 +119,9 @@ def the_widgets() -> str:
 
 
 def the_memory() -> str:
-    import psutil
+    from helpers.usercode.machine import free_memory
 
-    free = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")  # A container may allow less than the machine has.
-    if limit.is_file() and limit.read_text().strip().isdigit():
-        free = min(free, int(limit.read_text()))
+    free = free_memory()
     if free < LEAST_MEMORY:
         raise Trouble(
             f"only {free / 2**30:.1f} GiB are free, and a lesson needs about "

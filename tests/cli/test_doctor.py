@@ -26,6 +26,14 @@ def test_a_file_that_hides_the_package(tmp_path, monkeypatch):
         doctor.the_package()
 
 
+def test_a_folder_named_helpers_with_no_init_file(tmp_path, monkeypatch):
+    (tmp_path / "helpers").mkdir()
+    (tmp_path / "helpers" / "plots.py").touch()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(doctor.Trouble, match="imports only one of them"):
+        doctor.the_package()
+
+
 def test_a_kernel_from_another_environment(tmp_path, monkeypatch):
     (folder := tmp_path / "kernels" / "python3").mkdir(parents=True)
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
