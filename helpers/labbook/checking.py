@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from helpers.labbook.definitions import is_function, live_code, variables_used
+from helpers.labbook.definitions import is_function, live_code, namespace_of, variables_used
 from helpers.labbook.exercises import Exercise, catalogue
 from helpers.labbook.judging import judge
-from helpers.labbook.starters import is_starter
+from helpers.labbook.starters import REPLACED, is_starter, replaces_an_answer
 from helpers.labbook.verdicts import ERROR, FAILED, NOT_ATTEMPTED, Result, running_cell
 
 
@@ -45,6 +45,8 @@ class Checker:
         if result.status == FAILED and is_starter(entry.id, code):
             advice = f"This is still the starter code. Here is what goes wrong.\n{result.feedback}"
             result = replace(result, status=NOT_ATTEMPTED, feedback=advice)
+        if result.status == NOT_ATTEMPTED and replaces_an_answer(entry.id, _cells_run(answer)):
+            result = replace(result, feedback=REPLACED)
         result = replace(result, code=code, time=time.time())
         self.attempts[entry.id] = Attempt(name, answer, variables_used(answer), result)
         return result
@@ -70,6 +72,11 @@ class Checker:
         if edited or last.result.status == ERROR:
             return self.attempt(entry, last.name, answer)
         return last.result
+
+
+def _cells_run(answer: Any) -> list[str]:
+    """IPython keeps the source of the cells that have run in the notebook's variable `In`."""
+    return namespace_of(answer).get("In", [])
 
 
 def _is_replaced(before: Any, now: Any) -> bool:

@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import linecache
 import re
+import symtable
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -50,6 +51,24 @@ def definitions_in(cells: Iterable[str]) -> dict[str, Definition]:
     return constants | functions  # A later `chunk_sizes = 3` does not undo the exercise.
 
 
+def versions_of(name: str, cells: Iterable[str]) -> list[Code]:
+    """Return each definition of the function or class `name` in these cells, in order."""
+    nodes = (node for cell in cells for node in _statements(cell))
+    kinds = ast.FunctionDef, ast.ClassDef
+    return [
+        {name: _digest(node)} for node in nodes if isinstance(node, kinds) and node.name == name
+    ]
+
+
+def names_set_by(cell: str) -> set[str]:
+    """Return the notebook's variables that this cell defines, assigns or imports."""
+    source = ast.unparse(ast.Module(_statements(cell), []))
+    with suppress(SyntaxError):  # Some errors are found only after parsing.
+        symbols = symtable.symtable(source, "<cell>", "exec").get_symbols()
+        return {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
+    return set()
+
+
 def _folded(expression: ast.expr) -> Any:
     """Return the value of a constant such as `10**-5`, which the compiler works out, or None."""
     with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
@@ -73,12 +92,17 @@ def live_code(name: str, answer: Any) -> Code:
     return _follow(name, lambda used: _live_definition(used, namespace.get(used), function))
 
 
+def namespace_of(answer: Any) -> dict[str, Any]:
+    """Return the variables of the notebook in which `answer` was defined."""
+    return next((function.__globals__ for function in _functions_of(answer)), {})
+
+
 def variables_used(answer: Any) -> dict[str, Any]:
     """Return the notebook's variables that `answer` may read, itself or through its helpers.
 
     This needs no source, so it also covers a list, a tensor, or a function from a `%%time` cell.
     """
-    namespace = next((function.__globals__ for function in _functions_of(answer)), {})
+    namespace = namespace_of(answer)
     return {name: namespace[name] for name in names_used(answer) if name in namespace}
 
 

@@ -28,6 +28,7 @@ class Standing:
     status: str
     path: Path
     lab: str  # The one that has the exercise in that notebook.
+    reason: str = ""
 
 
 @dataclass
@@ -90,7 +91,8 @@ def read_progress(place: Path) -> Progress:
 def _add(progress: Progress, notebook: SavedNotebook) -> None:
     for lab, id in ((lab, id) for lab, ids in notebook.contents.items() for id in ids):
         standings = progress.labs.setdefault(catalogue()[id].lab, {})  # Also if it has moved.
-        new = Standing(notebook.result(id).status, notebook.path, lab)
+        result = notebook.result(id)
+        new = Standing(result.status, notebook.path, lab, result.feedback)
         standings[id] = min(standings.get(id, new), new, key=partial(_rank, id))
 
 
@@ -141,6 +143,8 @@ def _describe_lab(progress: Progress, lab: str) -> list[str]:
         standing = progress.labs[lab].get(id)
         if standing and standing.path.stem != lab and standing.status != NOT_ATTEMPTED:
             lines[-1] += f", in {_name(progress, standing.path)}"
+        if standing and standing.reason:
+            lines.append(f"    {standing.reason}")
     return lines
 
 

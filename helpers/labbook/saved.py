@@ -7,7 +7,7 @@ from pathlib import Path
 from helpers.labbook.definitions import CONSTANT, Code, definitions_in, saved_code
 from helpers.labbook.editions import contents_of
 from helpers.labbook.notebook_files import Cell, parse_notebook
-from helpers.labbook.starters import is_starter
+from helpers.labbook.starters import REPLACED, is_starter, replaces_an_answer
 from helpers.labbook.verdicts import ERROR, FAILED, NOT_ATTEMPTED, PASSED, Result
 
 NOT_CHECKED = "not checked"  # There is an answer, and no saved result for that code.
@@ -47,6 +47,8 @@ class SavedNotebook:
     def result(self, id: str) -> Result:
         """Return the latest saved result that is about the code that the notebook has now."""
         code = saved_code(id, self._definitions)
+        if is_starter(id, code) and replaces_an_answer(id, self.file.sources("code")):
+            return Result(id, NOT_ATTEMPTED, REPLACED)
         records = [record for record in self._records if record.id == id]
         if current := [record for record in records if self.holds(record.code)]:
             latest = current[-1]

@@ -1,5 +1,6 @@
 """`summary`: how each exercise of the open lab stands, in this kernel or else in the saved file."""
 
+import builtins
 import inspect
 import os
 from collections.abc import Mapping
@@ -9,9 +10,10 @@ from typing import Any
 
 from helpers.labbook import editions
 from helpers.labbook.checking import this_kernel
-from helpers.labbook.definitions import is_function
+from helpers.labbook.definitions import is_function, names_set_by, names_used
 from helpers.labbook.exercises import catalogue, ids_in
 from helpers.labbook.saved import NOT_CHECKED, SavedNotebook
+from helpers.labbook.starters import REPLACED
 from helpers.labbook.verdicts import ERROR, FAILED, NOT_ATTEMPTED, PASSED, Result, show_with_record
 
 PASSED_WHEN_SAVED = "passed when saved"
@@ -40,9 +42,11 @@ def summary() -> None:
     whole = {id: lab for lab, ids in contents.items() if live.issuperset(ids) for id in ids}
     lab = whole.get(next(reversed(this_kernel.attempts), ""), next(iter(contents)))
     ids = contents[lab]
-    labels, results = {}, []
+    labels, results, notes = {}, [], {}
     for id in ids + [id for id in ids_in(lab) if id in live and id not in ids]:
-        if id in live:
+        if id in live and id not in this_kernel.attempts:
+            notes[id] = _cell_not_run(variables[id], variables, saved)
+        if id in live and not notes.get(id):
             results.append(this_kernel.verdict(id, variables))
             labels[id] = EDITED if _edited_since(results[-1], notebook) else results[-1].status
         elif saved:
@@ -50,13 +54,33 @@ def summary() -> None:
             labels[id] = _WHEN_SAVED.get(results[-1].status, results[-1].status)
         else:
             labels[id] = NOT_RUN
-    show_with_record(_describe(lab, labels, saved), [result for result in results if result.code])
+    standings = results + ([saved.result(id) for id in ids] if saved else [])
+    notes |= {result.id: REPLACED for result in standings if result.feedback == REPLACED}
+    text = _describe(lab, labels, notes, saved)
+    show_with_record(text, [result for result in results if result.code])
 
 
-def _describe(lab: str, labels: dict[str, str], saved: SavedNotebook | None) -> str:
+def _cell_not_run(answer: Any, variables: Mapping[str, Any], saved: SavedNotebook | None) -> str:
+    """Name a cell that `answer` needs, and that has not run. A check would fail for want of it."""
+    for name in names_used(answer, ("LOAD_GLOBAL",)):
+        if name in variables or hasattr(builtins, name):
+            continue
+        if saved is None:
+            return f"It uses {name}, which no cell has set in this kernel."
+        for cell in saved.file.sources("code"):
+            if name in names_set_by(cell):
+                start = cell.strip().partition("\n")[0]
+                return f"It uses {name}. Run the cell that starts with: {start}"
+    return ""
+
+
+def _describe(
+    lab: str, labels: dict[str, str], notes: dict[str, str], saved: SavedNotebook | None
+) -> str:
     left = [id for id, label in labels.items() if label not in (PASSED, PASSED_WHEN_SAVED)]
     lines = [f"Lab {lab}: {len(labels) - len(left)} of {len(labels)} passed"]
     lines += [f"  {id:21} {label}" for id, label in labels.items()]
+    lines += [f"{id}: {note}" for id, note in notes.items() if note]
     if saved and any(label.endswith("when saved") for label in labels.values()):
         lines.append(f'"When saved" comes from {saved.path.name}. Run its cells to check it again.')
     if ERROR in labels.values():

@@ -7,7 +7,9 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from helpers.labbook.progress import describe, read_progress
 from helpers.labbook.saved import SavedNotebook
+from helpers.labbook.starters import REPLACED
 
 from .notebooks import IDS, LAB, Lab
 
@@ -172,3 +174,50 @@ def test_a_lab_that_was_renamed_under_its_kernel(lab, tmp_path, capsys):
     assert lab.summary() == ["passed when saved"] * 3
     lab.save(tmp_path / "a second copy.ipynb")
     assert lab.summary() == [] and "not known which file" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "helper", ["def up(x): return math.ceil(x)", "from math import ceil as up"]
+)
+def test_a_pass_stays_while_a_cell_that_it_needs_has_not_run(lab, helper):
+    lab.add(helper)
+    lab.solve("chunk_sizes")
+    lab.edit("math.ceil(batch / devices)", "up(batch / devices)")
+    lab.run("def chunk_sizes")
+    lab.run('check("chunk_sizes"')
+    lab.save()
+    lab.restart()
+    lab.run("def chunk_sizes")
+    assert lab.summary()[0] == "passed when saved"
+    assert f"It uses up. Run the cell that starts with: {helper}" in lab.run("summary()")
+    lab.save()
+    assert SavedNotebook(lab.path).result("chunk_sizes").passed
+    lab.run(helper)
+    assert lab.summary()[0] == "passed" and "It uses" not in lab.run("summary()")
+
+
+def test_a_name_that_no_cell_sets_is_a_failure(lab):
+    lab.solve("chunk_sizes")
+    lab.edit("math.ceil", "mth.ceil")
+    lab.save()
+    lab.restart()
+    lab.run("def chunk_sizes")
+    assert lab.summary()[0] == "failed"
+
+
+@pytest.mark.parametrize("id", ["chunk_sizes", "offset_gradient"])  # To write, and to fix.
+def test_an_answer_above_the_starter_is_said_to_be_replaced(lab, id):
+    starter = lab.cell(f"def {id}(")
+    [solved] = [cell.source for cell in lab.solution.cells if f"def {id}(" in cell.source]
+    lab.add(solved)
+    lab.notebook.cells.insert(lab.notebook.cells.index(starter), lab.notebook.cells.pop())
+    assert lab.run(f'check("{id}"') == f"{id}: passed."
+    lab.save()
+    assert f"{id}: {REPLACED}" in lab.run("summary()")
+    assert REPLACED in describe(read_progress(lab.path))
+    lab._run(starter)
+    assert lab.run(f'check("{id}"') == f"{id}: not attempted.\n{REPLACED}"
+    lab.notebook.cells.remove(starter)
+    lab.run(f"def {id}(")
+    lab.save()
+    assert REPLACED not in lab.run("summary()")

@@ -9,10 +9,14 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from helpers.labbook.definitions import Code, definitions_in
+from helpers.labbook.definitions import Code, definitions_in, versions_of
 from helpers.labbook.exercises import LABS
 
 _FOLDER = Path(__file__).parent
+REPLACED = (
+    "The starter code comes after your answer, and replaces it. "
+    "Move your answer into the starter's cell, or delete the starter."
+)
 
 
 @cache
@@ -28,6 +32,12 @@ def is_starter(id: str, code: Code) -> bool:
         for lab in LABS  # An exercise may have moved.
         for starter in versions(lab)
     )
+
+
+def replaces_an_answer(id: str, cells: Iterable[str]) -> bool:
+    """Say whether these cells define an answer to `id`, and then the starter code again."""
+    untouched = [is_starter(id, code) for code in versions_of(id, cells)]
+    return any(untouched[-1:]) and not all(untouched)
 
 
 def starter_code(cells: Iterable[str]) -> Code:
