@@ -1,7 +1,7 @@
-"""Five of these answers are classes, so their checks have a class's name."""
+"""Six of these answers are classes, so their checks have a class's name."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from helpers.emulation.devices import virtual_devices
+from helpers.labbook.blame import NotAttempted
 from helpers.labbook.comparing import mismatch
 from helpers.labbook.exercises import Answer, exercise
-from helpers.labbook.exercises.oracles import numbers
+from helpers.labbook.exercises.oracles import linear, numbers
+from helpers.labbook.exercises.own_sharding import ShardedStep, step_sharded
 from helpers.labbook.exercises.own_wrappers import (
     Outcome,
     StepEvents,
@@ -25,6 +27,7 @@ from helpers.workers.collectives import record_collectives
 
 TOLERANCE = 1e-9  # Everything is in float64, whose rounding is 1e-16.
 BUCKET_BYTES = 500
+_WEIGHT, _BIAS = 1.5, 0.25  # Of a norm. With 1 and 0, applying them twice would not show.
 
 
 class _Scale(nn.Module):
@@ -69,11 +72,13 @@ def _expect(case: Case, actual: Any, expected: Tensor, what: str, known: Any = N
     case.expect(actual, expected, what, known=known, tolerance=TOLERANCE, draw=draw)
 
 
-def _joined(gradients: Sequence[Any]) -> Tensor:
+def _joined(gradients: Iterable[Tensor | None]) -> Tensor:
     return torch.cat([gradient.flatten() for gradient in gradients if gradient is not None])
 
 
-def _expect_the_same_to_be_missing(case: Case, actual: list[Any], expected: list[Any]) -> None:
+def _expect_the_same_to_be_missing(
+    case: Case, actual: Iterable[Tensor | None], expected: Iterable[Tensor | None]
+) -> None:
     for mine, theirs in zip(actual, expected, strict=True):
         case.require(mine is None or theirs is not None, "A frozen parameter got a gradient.")
         case.require(
@@ -156,26 +161,40 @@ def _check_wrapper(
 
 
 def _check_gradients(case: Case, step: StepEvents, ranks: int, what: str) -> None:
+    mine, theirs = step.gradients.values(), step.stock_gradients.values()
+    draw = partial(_draw_values, what.capitalize(), _joined(theirs), _joined(mine))
     if step.never_waited:
         raise case.wrong(
             f"finish() returned, and nothing had waited for {step.never_waited} all-reduces. Their "
             "results may not be there yet: keep each one's work, and call its wait().",
-            draw=partial(
-                _draw_values,
-                what.capitalize(),
-                *map(_joined, (step.stock_gradients, step.gradients)),
-            ),
+            draw=draw,
         )
-    _expect_the_same_to_be_missing(case, step.gradients, step.stock_gradients)
-    right, local = _joined(step.stock_gradients), _joined(step.local_gradients)
-    known = {
-        "That is the sum over the ranks. Divide by the world size, either before an all-reduce "
-        "starts, or after you have waited for it.": right * ranks,
-        "You divide by the world size twice.": right / ranks,
-        "That is this rank's own gradient. No average has reached `.grad`.": local,
-        "That is this rank's own part. The all-reduce's result must reach `.grad`.": local / ranks,
-    }
-    _expect(case, _joined(step.gradients), right, what, known)
+    _expect_the_same_to_be_missing(case, mine, theirs)
+    is_right = mismatch(_joined(mine), _joined(theirs), TOLERANCE) is None
+    if step.waited_for_earlier_step and (step.changed_before_wait or not is_right):
+        raise case.wrong(
+            "finish() also goes through the all-reduces of earlier steps, so it changes a gradient "
+            "once more in each step. Empty your list at the end of finish().",
+            draw=draw,
+        )
+    case.require(
+        not step.changed_before_wait,
+        "A gradient changed while its all-reduce was running. Divide by the world size either "
+        "before the all-reduce starts, or after you have waited for it.",
+    )
+    if step.unsent_advice and not is_right:
+        raise case.wrong(step.unsent_advice, draw=draw)
+    # One parameter at a time, so that the numbers which are shown are those that differ.
+    for name, right in step.stock_gradients.items():
+        if right is None or (local := step.local_gradients[name]) is None:
+            continue
+        known = {
+            "That is the sum over the ranks. Divide by the world size.": right * ranks,
+            "You divide by the world size twice.": right / ranks,
+            "That is this rank's own gradient. No average has reached `.grad`.": local,
+            "That is this rank's own part. The result must reach `.grad`.": local / ranks,
+        }
+        _expect(case, step.gradients[name], right, f"{what}, for `{name}`", known)
 
 
 def _draw_all_reduces(step: StepEvents, right: list[int]) -> Any:
@@ -291,6 +310,8 @@ def _normalize(case: Case, make: Answer, parts: list[Tensor], ups: list[Tensor])
     norm = case.run(make, x.shape[1])
     case.require(isinstance(norm, nn.Module), "It must be an nn.Module.")
     norm.double().eps = 0.01  # Large enough to show where it is added.
+    nn.init.constant_(norm.weight, _WEIGHT)
+    nn.init.constant_(norm.bias, _BIAS)
     with record_collectives() as forward:
         output = case.run(norm, x)
     with record_collectives() as backward:
@@ -321,18 +342,26 @@ def _wrong_outputs(parts: list[Tensor], x: Tensor) -> dict[str, Tensor]:
             whole.var(0),
         ),
     }
-    return {text: (x - mean) / (var + 0.01).sqrt() for text, (mean, var) in statistics.items()}
+    wrong = {text: (x - mean) / (var + 0.01).sqrt() for text, (mean, var) in statistics.items()}
+    right = (x - whole.mean(0)) / (whole.var(0, correction=0) + 0.01).sqrt()
+    twice = "The weight and the bias are applied twice. SyncNorm applies them, so leave them out."
+    wrong[twice] = right * _WEIGHT + _BIAS
+    return {text: y * _WEIGHT + _BIAS for text, y in wrong.items()}
 
 
-def _wrong_gradients(parts: list[Tensor], output: Tensor, up: Tensor) -> dict[str, Tensor]:
-    whole = torch.cat(parts)
+def _wrong_gradients(parts: list[Tensor], ups: list[Tensor], rank: int) -> dict[str, Tensor]:
+    whole, ups = torch.cat(parts), [up * _WEIGHT for up in ups]
     scale = (whole.var(0, correction=0) + 0.01).rsqrt()
-    through_statistics = up.sum(0) + output * (up * output).sum(0)
+    ys, up = [(part - whole.mean(0)) * scale for part in parts], ups[rank]
+    # What each rank's loss adds to this rank's gradient, through the mean and the variance.
+    added = [g.sum(0) + ys[rank] * (g * y).sum(0) for g, y in zip(ups, ys, strict=True)]
     alone = "That ignores the other ranks. Their losses depend on this rank's rows too, through "
+    local_count = "You divide the sums by this rank's number of rows. Use the count of all ranks."
     return {
         "That treats the mean and the variance as constants. Both depend on x.": up * scale,
-        f"{alone}the statistics.": (up - through_statistics / len(up)) * scale,
-        f"{alone}the mean and variance.": (up - through_statistics / len(whole)) * scale,
+        f"{alone}the statistics.": (up - added[rank] / len(up)) * scale,
+        f"{alone}the mean and variance.": (up - added[rank] / len(whole)) * scale,
+        local_count: (up - sum(added) / len(up)) * scale,
     }
 
 
@@ -355,7 +384,7 @@ def SyncNorm(answer: Answer) -> None:
             what = f"rank {rank}'s running statistics, from `track`"
             _expect(case, mine["running"], theirs["running"], what)
             if backward:
-                known = _wrong_gradients(parts, theirs["output"], ups[rank])
+                known = _wrong_gradients(parts, ups, rank)
                 _expect(
                     case, mine["gradient"], theirs["gradient"], f"rank {rank}'s gradient", known
                 )
@@ -368,6 +397,76 @@ def SyncNorm(answer: Answer) -> None:
                 )
 
     compare(Case("forward alone, on 2 ranks with 4 rows each"), [4, 4], 3, backward=False)
-    compare(Case("2 ranks with 4 rows each"), [4, 4], 3)
+    try:
+        compare(case := Case("2 ranks with 4 rows each"), [4, 4], 3)
+    except NotAttempted:
+        raise case.wrong("Forward is right. Now write backward.") from None
     compare(Case("3 ranks with 5, 1 and 3 rows"), [5, 1, 3], 2)
     compare(Case("other sizes", hidden=True), [2, 9], 5)
+
+
+def _draw_held(held: dict[str, int], allowed: int) -> Any:
+    from helpers import views
+
+    reference = "a shard and its gradient", allowed
+    return views.bars(held, "What a rank holds of this layer", "bytes", reference=reference)
+
+
+def _check_held(case: Case, step: ShardedStep) -> None:
+    advice = {
+        "before forward": "Keep neither the linear layer nor its whole weights. A slice keeps the "
+        "whole of its tensor alive, so clone() it.",
+        "after forward": "Do not keep the gathered weights for backward. Gather them again there.",
+        "after backward": "Keep only the shard and its gradient.",
+    }
+    for when, nbytes in step.held.items():
+        if nbytes > step.shard.nbytes * (1 + (when == "after backward")):
+            draw = partial(_draw_held, step.held, 2 * step.shard.nbytes)
+            raise case.wrong(f"A rank holds more than its shard {when}.", advice[when], draw=draw)
+
+
+@exercise(
+    "gather(shard, shape) returns the weight and the bias. Call it in forward, and again in "
+    "backward. Save only x and the shard.",
+    "Write g for the output's gradient. The gradient of x is g @ weight, that of the weight is "
+    "g.T @ x, and that of the bias is g.sum(0).",
+    "shards_of(weight_gradient, bias_gradient) gives the list for dist.reduce_scatter(output, "
+    "list), which sums. Divide its output by the world size.",
+)
+def ShardedLinear(answer: Answer) -> None:
+    def compare(case: Case, inputs: int, outputs: int, rows: list[int]) -> None:
+        layer, ranks = linear(inputs, outputs), len(rows)
+        parts = [numbers(count, inputs) for count in rows]
+        steps = case.launch(partial(step_sharded, case, answer, layer, parts), ranks)
+
+        def shards(tensors: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
+            flat = _joined(tensors).detach()
+            return nn.functional.pad(flat, (0, -len(flat) % ranks)).chunk(ranks)
+
+        for rank, (step, x) in enumerate(zip(steps, parts, strict=True)):
+            _expect(case, step.shard, shards(layer.parameters())[rank], f"rank {rank}'s shard")
+            _expect(case, step.output, (y := layer(x.requires_grad_())).detach(), "the output")
+            input_gradient, *own = torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
+            what = f"rank {rank}'s gradient of x"
+            case.require(step.input_gradient is not None, "x got no gradient.")
+            _expect(case, step.input_gradient, input_gradient, what)
+            loss = layer(torch.cat(parts)).square().sum() / ranks  # The mean of the ranks' losses.
+            right = shards(torch.autograd.grad(loss, list(layer.parameters())))[rank]
+            known = {
+                "That is the sum over the ranks. Divide by the world size.": right * ranks,
+                "That is from this rank's rows alone. Reduce-scatter it.": shards(own)[rank],
+            }
+            case.require(step.shard_gradient is not None, "The shard got no gradient.")
+            _expect(case, step.shard_gradient, right, f"the gradient of rank {rank}'s shard", known)
+            _check_held(case, step)
+            wanted = {"forward": ["all_gather"], "backward": ["all_gather", "reduce_scatter"]}
+            for when, names in step.collectives.items():
+                case.require(
+                    sorted(names) == wanted[when],
+                    f"The gradients are right, but {when} must make {wanted[when]}, "
+                    f"and makes {names}. An all-reduce sends twice as much as a reduce-scatter.",
+                )
+
+    compare(Case("a layer with 3 inputs and 2 outputs, on 2 ranks"), 3, 2, [4, 4])
+    compare(Case("a layer with 25 values, on 3 ranks with 5, 1 and 3 rows"), 4, 5, [5, 1, 3])
+    compare(Case("other sizes", hidden=True), 6, 7, [2, 9])

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from helpers.labbook.judging import Case
+from helpers.labbook.judging import Case, Wrong
 from helpers.usercode.ownership import TORCH
 from helpers.usercode.patching import Patches
 from helpers.workers.collectives import operators
@@ -22,8 +22,11 @@ from helpers.workers.collectives import operators
 _STOCK_CODE = (
     os.path.join(TORCH, "nn", "parallel", ""),
     os.path.join(TORCH, "nn", "modules", "_functions.py"),  # SyncBatchNorm's autograd function.
+    os.path.join(TORCH, "distributed", "fsdp", ""),
     os.path.join(TORCH, "distributed", "nn", ""),  # Collectives that have a backward pass.
 )
+
+Gradients = dict[str, Tensor | None]  # By the parameter's name.
 
 
 @contextmanager
@@ -55,9 +58,23 @@ class StepEvents:
     under_no_sync: int = 0  # All-reduces.
     waited_in_backward: bool = False
     never_waited: int = 0
-    gradients: Any = None
-    stock_gradients: Any = None
-    local_gradients: Any = None
+    changed_before_wait: bool = False
+    waited_for_earlier_step: bool = False
+    gradients: Gradients = field(default_factory=dict)
+    stock_gradients: Gradients = field(default_factory=dict)
+    local_gradients: Gradients = field(default_factory=dict)
+
+    @property
+    def unsent_advice(self) -> str:
+        """Say which gradients no all-reduce has carried, if there are any."""
+        unsent = sum(self.ready) - sum(nbytes for _, nbytes in self.all_reduces)
+        if unsent <= 0 or not self.all_reduces:
+            return ""
+        return (
+            "Some gradients were never all-reduced. If you use buckets: the last one may not fill, "
+            "so send it in finish(). And a bucket must not wait for a frozen parameter, which gets "
+            "no gradient."
+        )
 
 
 class _Watcher:
@@ -69,7 +86,9 @@ class _Watcher:
 
     def __init__(self, patches: Patches) -> None:
         self.events, self.in_backward = StepEvents(), False
-        self.held: dict[dist.Work, list[tuple[Tensor, Tensor]]] = {}
+        # For each all-reduce that nobody has waited for: each tensor, its input and its result.
+        self.held: dict[dist.Work, list[tuple[Tensor, Tensor, Tensor]]] = {}
+        self._steps: dict[dist.Work, StepEvents] = {}
         self._inputs: list[Tensor] = []
         operators.intercept()
         for hooks, hook in (operators.listeners, self._before), (operators.delays, self._after):
@@ -87,8 +106,9 @@ class _Watcher:
             nbytes = sum(tensor.nbytes for tensor in call.tensors)
             self.events.all_reduces.append((len(self.events.ready), nbytes))
             work.get_future().wait()
-            self.held[work] = [(tensor.data, tensor.data.clone()) for tensor in call.tensors]
+            self.held[work], self._steps[work] = [], self.events
             for tensor, before in zip(call.tensors, self._inputs, strict=True):
+                self.held[work].append((tensor.data, before, tensor.data.clone()))
                 tensor.data.copy_(before)
         return work
 
@@ -97,7 +117,10 @@ class _Watcher:
         return self._deliver(stock, work, *args, **kwargs)
 
     def _deliver(self, stock: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
-        for tensor, result in self.held.pop(work, []):
+        self.events.waited_for_earlier_step |= self._steps.get(work, self.events) is not self.events
+        for tensor, before, result in self.held.pop(work, []):
+            # The result is about to replace any change, which would hide a race with the link.
+            self.events.changed_before_wait |= not tensor.allclose(before, 0, 0, equal_nan=True)
             tensor.copy_(result)
         return stock(work, *args, **kwargs)
 
@@ -116,8 +139,9 @@ def _flat(tensors: Any) -> Tensor:
     return torch.cat([torch.zeros(0), *(tensor.detach().double().flatten() for tensor in tensors)])
 
 
-def _gradients(model: nn.Module) -> list[Tensor | None]:
-    return [None if p.grad is None else p.grad.detach().clone() for p in model.parameters()]
+def _gradients(model: nn.Module) -> Gradients:
+    named = model.named_parameters()
+    return {name: None if p.grad is None else p.grad.detach().clone() for name, p in named}
 
 
 def train_beside_stock(
@@ -136,9 +160,11 @@ def train_beside_stock(
         watcher = _Watcher(patches)
         trainable = [p for p in model.parameters() if p.requires_grad]
         for parameter in trainable:
-            parameter.register_hook(lambda gradient: watcher.events.ready.append(gradient.nbytes))
             patches.callback(_drop_hooks, parameter)
         own = wrap(model)
+        # After wrapping, since a collective on a parameter itself detaches its earlier hooks.
+        for parameter in trainable:
+            parameter.register_hook(lambda gradient: watcher.events.ready.append(gradient.nbytes))
         needed = ["forward", "finish"] + ["no_sync"] * (micro_batches > 1)
         case.require(all(hasattr(own, name) for name in needed), f"It needs the methods {needed}.")
         state, steps = (_flat(model.parameters()), _flat(model.buffers())), []
@@ -148,6 +174,8 @@ def train_beside_stock(
             steps.append(events := _own_step(case, own, watcher, batches))
             events.gradients = _gradients(model)
             events.stock_gradients, events.local_gradients = expected[number]
+            if events.unsent_advice:
+                break  # Half-filled buckets would crash the next step, and hide the cause.
             optimizer.step()
     return Outcome(state, stock_state, steps, [p.nbytes for p in trainable])
 
@@ -166,7 +194,7 @@ def _reference_step(stock: DistributedDataParallel, alone: nn.Module, batches: T
         model.zero_grad()
         for x in batches:
             model(x).square().mean().backward()
-    found = _gradients(stock), _gradients(alone)
+    found = _gradients(stock.module), _gradients(alone)
     torch.optim.SGD(stock.parameters(), lr=0.1).step()
     return found
 
@@ -182,6 +210,9 @@ def _own_step(case: Case, own: Any, watcher: _Watcher, batches: Tensor) -> StepE
             watcher.in_backward = True
             case.run(output.square().mean().backward)
             watcher.in_backward = False
-    case.run(own.finish)
+    try:
+        case.run(own.finish)
+    except Wrong as wrong:
+        raise Wrong(f"{wrong}\n  {events.unsent_advice}".rstrip()) from None
     events.never_waited = len(watcher.held)
     return events

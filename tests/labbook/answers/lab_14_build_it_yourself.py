@@ -42,8 +42,30 @@ GATHERED = """mine = torch.cat([x.mean(0), x.var(0, correction=0), x.new_tensor(
         mean = (counts * means).sum(0) / count
         variance = (counts * (variances + (means - mean) ** 2)).sum(0) / count"""
 BACKWARD_SUM = "(gradient * y).sum(0)])\n        dist.all_reduce(sums)"
+ON_PARAMETERS = "module.state_dict().values()", "(*module.parameters(), *module.buffers())"
+DIVIDE_IN_FINISH = [
+    ("parameter.grad /= dist.get_world_size()", "pass"),
+    (
+        "dist.all_reduce(parameter.grad, async_op=True)",
+        "(dist.all_reduce(parameter.grad, async_op=True), parameter)",
+    ),
+    ("for work in self.works:", "for work, p in self.works:"),
+    ("work.wait()", "work.wait(), p.grad.div_(dist.get_world_size())"),
+]
+WITH_FROZEN = FIXED_BUCKETS.replace(" if p.requires_grad]", "]").replace(
+    "p.register_post", "p.requires_grad and p.register_post"
+)
+SCATTER = "dist.reduce_scatter(mine, shards_of(gradient.T @ x, gradient.sum(0)))"
+OWN_GRADIENT = "shards_of(gradient.T @ x, gradient.sum(0))"
 
 RIGHT = {
+    "ShardedLinear": [
+        [
+            ("ctx.save_for_backward(x, shard)", "ctx.kept = x, shard"),
+            ("ctx.saved_tensors", "ctx.kept"),
+            (SCATTER, f"dist.reduce_scatter(mine, {OWN_GRADIENT}, async_op=True).wait()"),
+        ]
+    ],
     "data_parallel": [
         """
 def data_parallel(model, x, devices):
@@ -55,6 +77,7 @@ def data_parallel(model, x, devices):
         [("tensor.clone()", "tensor.to(x.device, copy=True)")],
     ],
     "NaiveDDP": [
+        [ON_PARAMETERS],
         [
             (
                 "module.state_dict().values()",
@@ -70,6 +93,9 @@ def data_parallel(model, x, devices):
         ],
     ],
     "OverlapDDP": [
+        [ON_PARAMETERS],
+        DIVIDE_IN_FINISH,
+        [("self.works.clear()", "pass")],  # Waiting twice does no harm.
         [
             (
                 "async_op=True))",
@@ -86,6 +112,7 @@ def data_parallel(model, x, devices):
         ],
     ],
     "BucketDDP": [
+        [ON_PARAMETERS],
         FIXED_BUCKETS,
         [("gradient.copy_(piece.view_as(gradient))", "gradient.view(-1)[:] = piece")],
     ],
@@ -108,6 +135,43 @@ def data_parallel(model, x, devices):
 }
 
 WRONG = {
+    "ShardedLinear": [
+        ([("].clone())", "])")], "before forward"),
+        (
+            [("self.shape = linear", "self.layers = [linear]\n        self.shape = linear")],
+            "before forward",
+        ),
+        (
+            [("ctx.shape = shape", "ctx.shape, ctx.whole = shape, gather(shard, shape)")],
+            "after forward",
+        ),
+        (
+            [
+                (
+                    "ctx.save_for_backward(x, shard)",
+                    "ctx.save_for_backward(x, shard, (both := gather(shard, shape))[0])",
+                ),
+                ("*gather(shard, shape))", "*both)"),
+                ("x, shard = ctx", "x, shard, weight = ctx"),
+                ("weight, _ = gather(shard, ctx.shape)", "pass"),
+            ],
+            "Gather them again",
+        ),
+        ([("mine / dist.get_world_size()", "mine")], "Divide by the world size"),
+        (
+            [(SCATTER, f"mine = {OWN_GRADIENT}[dist.get_rank()] * dist.get_world_size()")],
+            "rows alone",
+        ),
+        (
+            [
+                (
+                    SCATTER,
+                    f"dist.all_reduce(whole := torch.stack({OWN_GRADIENT})), mine.copy_(whole[dist.get_rank()])",
+                )
+            ],
+            "sends twice as much",
+        ),
+    ],
     "data_parallel": [
         ("data_parallel = lambda model, x, devices: model(x)", "numbers of samples"),
         (
@@ -153,6 +217,7 @@ WRONG = {
     ],
     "OverlapDDP": [
         ("OverlapDDP = NaiveDDP", "starts late"),
+        ([*DIVIDE_IN_FINISH, ("self.works.clear()", "pass")], "Empty your list"),
         ([("work.wait()", "pass")], "call its wait()"),
         (
             [
@@ -177,7 +242,12 @@ WRONG = {
         (FIXED_BUCKETS.replace("reversed(", "("), "forward order"),
         ([(">= self.bucket_bytes", ">= 10**9")], "Close a bucket"),
         ([("gradient.copy_(piece.view_as(gradient))", "pass")], "own gradient"),
-        ([("if self.bucket:", "if False:")], "gradients in step 1"),
+        ([("if self.bucket:", "if False:")], "send it in finish()"),
+        (
+            [("if self.bucket:\n            self.send()", "self.bucket and None.wait()")],
+            "send it in finish()",
+        ),
+        (WITH_FROZEN, "frozen parameter"),
     ],
     "NoSyncDDP": [
         ([("if self.syncing:", "if True:")], "inside no_sync"),
@@ -213,6 +283,15 @@ WRONG = {
         ),
         ([("norm.track(mean, variance, count)", "pass")], "running statistics"),
         ("SyncNorm = nn.SyncBatchNorm", "PyTorch's own"),
+        (
+            [("y, scale, count = ctx.saved_tensors", "raise NotImplementedError")],
+            "Forward is right",
+        ),
+        ([("return y\n", "return y * norm.weight + norm.bias\n")], "applied twice"),
+        (
+            [("sums[0] / count - y * sums[1] / count", "sums[0] / len(y) - y * sums[1] / len(y)")],
+            "count of all ranks",
+        ),
     ],
 }
 
