@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
         return 0
 
     limits = Limits(options.timeout, options.memory)
-    jobs = options.jobs or batch.default_jobs(limits)
+    jobs = batch.choose_jobs(options.jobs, limits)
     cache = options.cache or user_cache_path("batchlab") / "grades"
     grades, finished = batch.grade_class(found.submissions, limits, jobs, cache, options.fresh)
     grades = results.complete(grades, (s.learner for s in found.submissions), labs)

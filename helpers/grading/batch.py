@@ -6,8 +6,6 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-import psutil
-
 from helpers.grading.cache import Cache
 from helpers.grading.processes import Starter
 from helpers.grading.results import Grade
@@ -16,12 +14,23 @@ from helpers.grading.running import Limits, Verdicts, all_errors, run_notebook
 from helpers.grading.spreadsheets import one_line
 from helpers.grading.submissions import Submission
 from helpers.labbook.verdicts import NOT_ATTEMPTED
+from helpers.usercode.machine import free_memory
+
+_LEAST_FOR_A_JOB = 2**30  # Bytes: PyTorch, and a lab's ranks.
 
 
-def default_jobs(limits: Limits) -> int:
-    """One notebook for each core, as far as the memory has room for each one's limit."""
+def choose_jobs(asked: int | None, limits: Limits) -> int:
+    """Choose one notebook for each core, as far as the memory has room for each one's limit."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(cores, round(psutil.virtual_memory().total / (limits.gib * 2**30))))
+    free = free_memory()
+    jobs = asked or max(1, min(cores, round(free / max(limits.gib * 2**30, _LEAST_FOR_A_JOB))))
+    if free < jobs * _LEAST_FOR_A_JOB:  # Notebooks would be killed, and their learners would fail.
+        raise ValueError(
+            f"only {free / 2**30:.1f} GiB of memory are free, and each notebook needs about 1. "
+            f"{'Lower --jobs, close' if jobs > 1 else 'Close'} other programs, or give the "
+            "container more."
+        )
+    return jobs
 
 
 def grade_class(

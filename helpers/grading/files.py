@@ -73,8 +73,9 @@ def list_files(root: Path) -> Iterator[File]:
 
 
 def tidy(name: str) -> str:
-    """Give an accent one form: macOS stores it as a character of its own."""
-    return unicodedata.normalize("NFC", name.encode(errors="replace").decode()).strip()
+    """Give one form to names that look the same, whatever their accents and spaces are made of."""
+    name = re.sub("[\u200b\u200e\u200f\ufeff]", "", name.encode(errors="replace").decode())
+    return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def _is_hidden(name: str) -> bool:
@@ -123,6 +124,8 @@ def _paths_to_skip(entries: list[_Entry]) -> set[Parts]:
             skipped |= {(*path[:-1], name) for name in _NBGRADER_OUTPUTS}
         if (name := names.from_platform(path[-1])) and name.platform == "Brightspace":
             skipped.add((*path[:-1], "index.html"))
+        if name and name.platform == "Blackboard" and re.search(r"\d-\d\d\.txt$", path[-1]):
+            skipped.add(path)  # Its receipt.
     return skipped
 
 

@@ -9,6 +9,7 @@ import contextlib
 import gc
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -36,6 +37,8 @@ from helpers.processes.trees import is_alive, kill_tree
 from helpers.workers.caller.forked import fork_server_from_here
 
 Report = Callable[..., None]
+# Python's message, and NumPy's.
+_MISSING_FILE = re.compile(r"FileNotFoundError: (?:.*?: '(.+?)'|(\S+) not found)")
 
 
 def serve_forks() -> None:
@@ -128,6 +131,10 @@ def _verdict(id: str, shell: GradingShell) -> tuple[str, str]:
         for module in names_used(answer, ("IMPORT_NAME",)):
             if (package := module.partition(".")[0]) not in sys.modules and not find_spec(package):
                 return ERROR, f"It imports {package}, which the grader does not have."
+        missing = _MISSING_FILE.search(result.feedback)
+        name = re.split(r"[\\/]", missing[1] or missing[2])[-1] if missing else ""
+        if name and name in "".join(shell.user_ns["In"]):  # The learner's own code names it.
+            return ERROR, f"It opens {name}, which the grader does not have."
     return result.status, result.feedback
 
 

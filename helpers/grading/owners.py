@@ -1,4 +1,4 @@
-"""Deciding whose each file is. Where that is unclear, the files stay apart and a note says so."""
+"""Deciding whose each file is. Where that is not certain, the files stay apart, with a note."""
 
 import re
 from collections import defaultdict
@@ -8,12 +8,12 @@ from itertools import combinations
 
 from helpers.grading import names
 from helpers.grading.files import Parts
-from helpers.grading.names import Name, alike
+from helpers.grading.names import Name
 
 
 @dataclass(frozen=True)
 class Item:
-    """A path, and the labs that it holds: none, for an empty folder or a course's solution."""
+    """A path, and the labs that are worked on in it: none, for an empty folder or a blank lab."""
 
     parts: Parts
     labs: frozenset[str]
@@ -29,164 +29,134 @@ class Owner:
 
 @dataclass(frozen=True)
 class _Claim:
-    """The name that a path gives, and the folder in which that name stands."""
+    """The name that a path gives, and the file or folder that carries it."""
 
     name: Name
-    folder: Parts
-    further: tuple[str, ...] = ()  # Other names, further down the path.
+    path: Parts
 
 
 def find_owners(items: Sequence[Item], root: str) -> tuple[dict[Item, Owner], list[str]]:
     """Return each item's owner, and notes for the teacher. `root` is the top folder's name."""
     notes: list[str] = []
-    claims = {item: claim for item in items if (claim := _platform_claim(item, root))}
-    rest = [item for item in items if item not in claims]
-    numbers_are_labs = _numbers_are_labs(rest)
-    paths = {item: list(_names_along(item, numbers_are_labs)) for item in rest}
-    claims |= _plain_claims({item: path for item, path in paths.items() if path}, "", notes)
-    owners = _merge(claims, notes)
-    notes += _doubts(claims, owners)
-    owners |= {item: _nobody(item, root) for item in items if item not in owners}
-    return owners, notes
+    claims = _platform_claims(items, root)
+    paths = {item: path for item in items if item not in claims and (path := _names_along(item))}
+    claims |= _plain_claims(paths, "", notes)
+    owners = _join_equal_names(claims, notes)
+    notes += _similar_names({owner.learner for item, owner in owners.items() if item.labs})
+    return {item: owners.get(item) or _nobody(item, root) for item in items}, notes
 
 
-def _platform_claim(item: Item, root: str) -> _Claim | None:
-    for depth, (parent, part) in enumerate(zip((root, *item.parts), item.parts, strict=False)):
-        if name := names.from_platform(part, parent):
-            return _Claim(name, item.parts[:depth])
-    # nbgrader: submitted/STUDENT/ASSIGNMENT/NOTEBOOK. A student's id can be anything, even "01".
-    if (root, *item.parts)[-4:-3] == ("submitted",) and not item.is_folder:
-        student = item.parts[-3]
-        if names.name_in(student) and not any(map(names.name_in, item.parts[-5:-4])):
-            return _Claim(Name(student, platform="nbgrader"), item.parts[:-3])
-    return None
+def _platform_claims(items: Sequence[Item], root: str) -> dict[Item, _Claim]:
+    claims: dict[Item, _Claim] = {}
+    uploads: dict[str, set[str]] = defaultdict(set)
+    for item in items:
+        for depth, (parent, part) in enumerate(zip((root, *item.parts), item.parts, strict=False)):
+            if name := names.from_platform(part, parent):
+                claims[item] = _Claim(name, item.parts[: depth + 1])
+                uploads[name.upload].add(part)
+                break
+        # nbgrader: submitted/STUDENT/ASSIGNMENT/NOTEBOOK.
+        if item not in claims and item.parts[0] == "submitted" and len(item.parts) == 4:
+            claims[item] = _Claim(Name(item.parts[1], platform="nbgrader"), item.parts[:2])
+    # Canvas never gives two files one number, so "cs7_17_305_ana" and "..._ben" are not its names.
+    shared = {number for number, files in uploads.items() if number and len(files) > 1}
+    return {item: claim for item, claim in claims.items() if claim.name.upload not in shared}
 
 
-def _numbers_are_labs(items: Sequence[Item]) -> bool:
-    """In "ana_02" the 2 is the lab's number only if every such number in the class is one."""
-    return all(
-        {int(lab[:2]) for lab in item.labs} >= names.small_numbers(part)
-        for item in items
-        if item.labs
-        for part in item.parts[: _first_named(item) + 1]
-    )
-
-
-def _first_named(item: Item) -> int:
-    named = (i for i, p in enumerate(item.parts) if names.name_in(p, numbers_are_labs=True))
-    return next(named, len(item.parts))
-
-
-def _names_along(item: Item, numbers_are_labs: bool) -> Iterator[_Claim]:
-    """Give each part of the path that could be a name, from the top down."""
-    for depth, part in enumerate(item.parts):
-        is_folder = item.is_folder or depth < len(item.parts) - 1
-        if text := names.name_in(part, is_folder=is_folder, numbers_are_labs=numbers_are_labs):
-            yield _Claim(Name(text), item.parts[:depth])
-
-
-def _key(text: str) -> str:
-    return " ".join(names.words(text))
+def _names_along(item: Item) -> list[_Claim]:
+    """List each part of the path that could be a name, from the top down."""
+    found = ((names.name_in(part), depth) for depth, part in enumerate(item.parts))
+    return [_Claim(Name(text), item.parts[: depth + 1]) for text, depth in found if text]
 
 
 def _plain_claims(
     paths: dict[Item, list[_Claim]], prefix: str, notes: list[str]
 ) -> dict[Item, _Claim]:
-    """Take each path's first name, unless that is a folder of several learners."""
-    groups: dict[str, dict[Item, list[_Claim]]] = defaultdict(dict)
+    """Take each path's first name, unless that is a folder that may hold several learners."""
+    folders: dict[Parts, dict[Item, list[_Claim]]] = defaultdict(dict)
     for item, path in paths.items():
-        groups[_key(path[0].name.text)][item] = path
+        folders[path[0].path][item] = path
+    learners = {path[0].name.text.casefold() for item, path in paths.items() if item.labs}
 
     claims: dict[Item, _Claim] = {}
-    for key, group in groups.items():
+    for folder, inside in folders.items():
+        name = next(iter(inside.values()))[0].name.text
         # "ana/ana_lab01.ipynb" repeats the name above it, and so names nobody else.
         below = {
-            item: [claim for claim in path[1:] if not alike(key, claim.name.text)]
-            for item, path in group.items()
+            item: [claim for claim in path[1:] if claim.name.text.casefold() != name.casefold()]
+            for item, path in inside.items()
         }
-        below = {item: path for item, path in below.items() if path}
-        labs_by_name: dict[str, set[str]] = defaultdict(set)
-        for item, path in below.items():
-            if item.labs:
-                labs_by_name[_key(path[0].name.text)] |= item.labs
-        other_labs = {lab for item in paths if item not in group for lab in item.labs}
-        same_lab_twice = any(a & b for a, b in combinations(labs_by_name.values(), 2))
-        if same_lab_twice or (not other_labs and len(labs_by_name) > 1):
-            folder = next(iter(group.values()))[0].name.text
-            notes.append(f'"{folder}" is read as a folder of several learners, not as one learner.')
-            # If another folder has the same labs, "a/report" and "b/report" are two people.
-            has_rivals = any(item.labs & other_labs for item in group)
-            claims |= _plain_claims(below, f"{prefix}{folder}/" if has_rivals else prefix, notes)
-        for item, (first, *_) in group.items():
-            if item not in claims:
-                further = tuple(claim.name.text for claim in below.get(item, []))
-                claims[item] = _Claim(Name(prefix + first.name.text), first.folder, further)
+        is_around_all = not prefix and learners == {name.casefold()}
+        if _may_hold_several(below, learners, is_around_all):
+            below = {item: path for item, path in below.items() if path}
+            claims |= _plain_claims(below, "" if is_around_all else f"{prefix}{name}/", notes)
+            notes.append(f'"{"/".join(folder)}" may hold several learners, so it is split up.')
+        own = _Claim(Name(prefix + name), folder)
+        claims |= {item: own for item in inside if item not in claims}
     return claims
 
 
-def _merge(claims: dict[Item, _Claim], notes: list[str]) -> dict[Item, Owner]:
-    """Make one learner of each name, whatever its case, unless two people seem to share it."""
+def _may_hold_several(
+    below: dict[Item, list[_Claim]], learners: set[str], is_around_all: bool
+) -> bool:
+    """`below` has the names further down the path of each file in one folder."""
+    worked = {item: path for item, path in below.items() if item.labs}
+    named = {item: [claim.name.text.casefold() for claim in path] for item, path in worked.items()}
+    # In "inbox/ana_lab01.ipynb", the word beside the lab's number is likely to be a name.
+    beside_a_lab = {
+        claim.name.text.casefold()
+        for path in worked.values()
+        for claim in path
+        if names.labs_named_in(claim.path[-1])
+    }
+    return (
+        any(a.labs & b.labs and named[a] != named[b] for a, b in combinations(worked, 2))
+        or len(beside_a_lab) > 1
+        or any(learners.intersection(path) for path in named.values())
+        or (is_around_all and len({tuple(path) for path in named.values() if path}) > 1)
+    )
+
+
+def _join_equal_names(claims: dict[Item, _Claim], notes: list[str]) -> dict[Item, Owner]:
+    """Make one learner of each name, whatever its case, unless two people may share it."""
     by_name: dict[str, dict[Item, _Claim]] = defaultdict(dict)
     for item, claim in claims.items():
-        by_name[_key(claim.name.text)][item] = claim
+        by_name[claim.name.text.casefold()][item] = claim
 
     owners: dict[Item, Owner] = {}
     for group in by_name.values():
+        worked = [item for item in group if item.labs]
+        is_shared = any(
+            _may_be_two(group[a], group[b], bool(a.labs & b.labs))
+            for a, b in combinations(worked or group, 2)
+        )
         first = next(iter(group.values())).name.text
-        ids = {claim.name.id for claim in group.values() if claim.name.platform == "Canvas"}
-        if len(ids) < 2 and not _is_two_people(group):
-            owners |= dict.fromkeys(group, Owner(first, "".join(ids)))
-            continue
         for item, claim in group.items():
             name = claim.name
-            label = f"{name.text} ({name.id})" if name.id else name.text
+            label = f"{first} ({name.id or '/'.join(claim.path)})" if is_shared else first
             owners[item] = Owner(label, name.id if name.platform == "Canvas" else "")
-        labels = sorted({owners[item].learner for item in group if item.labs})
-        if len(labels) > 1 and len(ids) < 2:  # Canvas's ids leave no doubt.
+        if is_shared and any(claim.name.platform != "Canvas" for claim in group.values()):
+            labels = sorted({owners[item].learner for item in group})
             notes.append(f"These share a name, and are kept apart: {', '.join(labels)}.")
     return owners
 
 
-def _is_two_people(group: dict[Item, _Claim]) -> bool:
-    """One folder has the same lab under two ids, or under two spellings of the name."""
-    return any(
-        a.labs & b.labs and group[a].folder == group[b].folder and group[a].name != group[b].name
-        for a, b in combinations(group, 2)
-    )
+def _may_be_two(a: _Claim, b: _Claim, have_the_same_lab: bool) -> bool:
+    if a.name.platform != b.name.platform:
+        return True
+    if a.name.platform == "Canvas":
+        return a.name.id != b.name.id
+    if a.name.platform:  # Its user names are unique. Its ids change with each assignment.
+        return a.name.id != b.name.id and have_the_same_lab
+    return have_the_same_lab and a.path != b.path
 
 
-def _doubts(claims: dict[Item, _Claim], owners: dict[Item, Owner]) -> Iterator[str]:
-    """Name the learners who may be one person, and the folders that may be several."""
-    items: dict[str, list[Item]] = defaultdict(list)
-    for item in claims:
-        if item.labs:
-            items[owners[item].learner].append(item)
-    keys = {learner: _key(claims[own[0]].name.text) for learner, own in items.items()}
-    for a, b in combinations(sorted(items), 2):
-        ids = owners[items[a][0]].id, owners[items[b][0]].id
-        if ids[0] == ids[1] if all(ids) else keys[a] != keys[b] and alike(a, b):
+def _similar_names(learners: set[str]) -> Iterator[str]:
+    """Point out a name whose words are all in another. This never joins them."""
+    words = {name: set(re.split(r"[\s_.,/-]+", name.casefold())) for name in learners}
+    for a, b in combinations(sorted(learners), 2):
+        if words[a] <= words[b] or words[b] <= words[a]:
             yield f'"{a}" and "{b}" may be one person. They are kept apart.'
-
-    without_digits = defaultdict(list)
-    for learner, key in keys.items():
-        without_digits[re.sub(r"\d+", "", key).strip()].append(learner)
-    for rest, same in without_digits.items():
-        labs = [lab for name in same for lab in set().union(*(i.labs for i in items[name]))]
-        if rest and len({keys[name] for name in same}) > 1 and len(labs) == len(set(labs)):
-            yield f"These differ only in a number, and are kept apart: {', '.join(same)}."
-
-    for learner, own in items.items():
-        further = {_key(name) for item in own for name in claims[item].further}
-        # In "inbox/ana_lab01.ipynb", the word beside the lab's number is likely to be a name.
-        beside_a_lab = {
-            _key(claims[item].further[-1])
-            for item in own
-            if claims[item].further and names.labs_named_in(item.parts[-1])
-            if names.name_in(item.parts[-1]) == claims[item].further[-1]
-        }
-        suspects = further & set(keys.values()) | (beside_a_lab if len(beside_a_lab) > 1 else set())
-        if suspects:
-            yield f'"{learner}" has files that are named for: {", ".join(sorted(suspects))}.'
 
 
 def _nobody(item: Item, root: str) -> Owner:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 
-from helpers.grading.spreadsheets import one_line, require_replaceable, write_rows
+from helpers.grading.spreadsheets import one_line, read_rows, require_replaceable, write_rows
 from helpers.labbook.exercises import catalogue, ids_in
 from helpers.labbook.verdicts import ERROR, FAILED, NOT_ATTEMPTED, PASSED
 
@@ -99,7 +99,10 @@ def check_destination(path: Path) -> None:
 
 
 def write_csv(grades: list[Grade], path: Path) -> None:
-    write_rows(path, [COLUMNS, *map(astuple, grades)])
+    """Write the grades, and keep the rows that the file has for other labs."""
+    graded = {grade.lab for grade in grades} | {""}
+    others = [row for row in read_rows(path)[1:] if row[1:] and row[1] not in graded]
+    write_rows(path, [COLUMNS, *others, *map(astuple, grades)])
 
 
 def write_gradebook(grades: list[Grade], ids: Mapping[str, str], path: Path) -> None:

@@ -25,7 +25,10 @@ def roster(found: Class) -> str:
         lines.append(line)
     if found.owner_notes:
         lines += ["", "Check whose work this is:", *(f"  {one_line(n)}" for n in found.owner_notes)]
-        lines.append("To correct it, run with --dry-run --owners owners.csv, and edit that file.")
+        lines.append(
+            "To join files, run with --dry-run --owners owners.csv, and give them the same learner "
+            "in that file.\nOne line can name a whole folder. Then grade with --owners owners.csv."
+        )
     if found.notes:
         lines += ["", "Notes:", *(f"  {one_line(note)}" for note in found.notes)]
     return "\n".join(lines)

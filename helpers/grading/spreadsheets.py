@@ -3,17 +3,19 @@
 import csv
 import io
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from helpers.labbook.working_copy import write_whole
+from helpers.labbook.working_copy import free_name, write_whole
 
 _FORMULA_STARTS = "=", "+", "-", "@"
 _LONGEST_VALUE = 500
 
 
 def one_line(text: str) -> str:
-    printable = "".join(character if character.isprintable() else " " for character in text)
+    # The two joiners are a part of the spelling in Hindi or Persian.
+    printable = "".join(c if c.isprintable() or c in "\u200c\u200d" else " " for c in text)
     return re.sub(r"\s{3,}", " ", printable).strip()[:_LONGEST_VALUE]
 
 
@@ -27,9 +29,25 @@ def unguarded(text: str) -> str:
     return text.removeprefix("'") if text[1:].startswith(_FORMULA_STARTS) else text
 
 
+def read_rows(path: Path) -> list[list[str]]:
+    text = path.read_bytes().decode("utf-8-sig", "replace") if path.is_file() else ""
+    return [row for row in csv.reader(io.StringIO(text, newline="")) if any(row)]
+
+
 def write_rows(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    """Write a CSV file. If a row of the old one would be lost, keep a copy of that, and say so."""
+    cells = [[*map(_guarded, row)] for row in rows]
+    old = read_rows(path)
+    lost = {*map(tuple, old)} - {*map(tuple, cells)}
+    if lost or any("\ufffd" in cell for row in old for cell in row):  # It was not in UTF-8.
+        write_whole(copy := free_name(path, "earlier"), path.read_bytes())
+        print(
+            f"{len(lost)} of the {len(old)} rows of {path} have changed. The old file, with any "
+            f"edits of yours, is kept as {copy}.",
+            file=sys.stderr,
+        )
     text = io.StringIO()
-    csv.writer(text).writerows(map(_guarded, row) for row in rows)
+    csv.writer(text).writerows(cells)
     write_whole(path.resolve(), text.getvalue().encode("utf-8-sig"))  # Excel needs the mark.
 
 

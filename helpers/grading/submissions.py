@@ -44,7 +44,9 @@ def find_class(
     for file in files:
         if not _is_answers_page(root.joinpath(*file.parts)):
             notebook = read_notebook(file)
-            found.append((Item(file.parts, frozenset(notebook.labs), file.is_folder), notebook))
+            is_work = not notebook.blank and (notebook.code or ".ipynb" in file.parts[-1].lower())
+            worked_on = frozenset(notebook.labs if is_work else ())
+            found.append((Item(file.parts, worked_on, file.is_folder), notebook))
     if all(item.is_folder for item, _ in found):
         raise ValueError(f"there is no notebook in {root}")
 

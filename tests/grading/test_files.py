@@ -40,7 +40,7 @@ def test_an_untouched_clone_passes_nothing_and_runs_nothing(tmp_path, capsys):
 def test_lessons_and_solutions_are_no_work_under_any_name(tmp_path):
     course = [*LESSONS, *ELECTIVES, *SOLUTIONS]
     copies = {f"eve/{number}_x.ipynb": path.read_bytes() for number, path in enumerate(course)}
-    copies["old_lab01.ipynb"] = copies["fay_lab01.ipynb"] = notebook(*released_solution())
+    copies["lab01.ipynb"] = copies["fay_lab01.ipynb"] = notebook(*released_solution())
     copies[f"gil/labs/solutions/{LAB}.ipynb"] = notebook(*released_solution(), "print('edited')")
     copies[f"notebooks/{LESSONS[0].name}"] = LESSONS[0].read_bytes()
     found = found_in(tmp_path, copies | {"ana.ipynb": stub(1)})

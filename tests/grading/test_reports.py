@@ -5,7 +5,7 @@ import json
 import pytest
 
 from helpers.cli import main
-from helpers.grading import results
+from helpers.grading import batch, results
 from helpers.grading.answers import written_answers
 from helpers.grading.notebooks import Notebook
 from helpers.grading.results import Grade
@@ -24,6 +24,24 @@ def test_the_csv_keeps_its_columns_and_replaces_a_released_one(tmp_path):
     statuses, _ = grade(tmp_path, {"=1+1/a.ipynb": blank(), "Zoë/": b""})
     assert (tmp_path / "grades.csv").read_bytes().split(b"\n")[0] == RELEASED_CSV.split(b"\n")[0]
     assert statuses == {"'=1+1": ["not attempted"] * 3, "Zoë": ["missing"] * 3 + ["error"]}
+
+
+def test_regrading_one_lab_loses_no_row_and_no_edit(tmp_path, capsys):
+    other = f"ana,{LABS[1]},x,passed,by hand,ana/b.ipynb\r\n".encode()
+    put(tmp_path, {"grades.csv": RELEASED_CSV + other})
+    for _ in range(2):  # The second run changes no row, so it makes no copy.
+        statuses, rows = grade(tmp_path, {"ana/a.ipynb": blank()}, "--labs=1")
+    assert statuses == {"ana": ["passed"] + ["not attempted"] * 3}
+    [copy] = tmp_path.glob("grades (*")
+    assert rows[0]["reason"] == "by hand" and copy.read_bytes() == RELEASED_CSV + other
+    assert copy.name in capsys.readouterr().err
+
+
+def test_too_little_memory_is_refused_before_any_grading(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(batch, "free_memory", lambda: 1.5 * 2**30)
+    put(tmp_path / "class", {"ana/a.ipynb": stub(1)})
+    assert main(arguments(tmp_path, "--jobs=2")) == 2
+    assert "only 1.5 GiB" in capsys.readouterr().err
 
 
 def test_the_gradebook_has_a_row_for_each_learner(tmp_path):

@@ -49,6 +49,7 @@ def test_a_class(tmp_path, capsys):
         "unlucky.ipynb": notebook(break_a_check, *solved()),
         "module.ipynb": notebook(own_module + first, *cells),
         "inner.ipynb": notebook(*solved(COMBINE, f"import my_model; {COMBINE}")),
+        "file.ipynb": notebook(*solved(COMBINE, f"open('cfg.json'); {COMBINE}")),
         "latest.ipynb": notebook("K = 10**0", *solved(COMBINE, f"{COMBINE} * K"), "K = 2"),
     }
     statuses, rows = grade(tmp_path, files)
@@ -65,6 +66,7 @@ def test_a_class(tmp_path, capsys):
         "unlucky": [PASSED, ERROR, PASSED],
         "module": [PASSED, ERROR, PASSED],
         "inner": [PASSED, ERROR, PASSED],
+        "file": [PASSED, ERROR, PASSED],
         "latest": [PASSED, FAILED, PASSED],
     }
     why = reasons(rows)
@@ -75,7 +77,7 @@ def test_a_class(tmp_path, capsys):
     kept = {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*.*")}
     assert kept == files
     printed = capsys.readouterr().out
-    assert printed.startswith("Found 13 learners:")
+    assert printed.startswith("Found 14 learners:")
     assert "Hardest for the class:\n  combine_losses        3 of 8 passed" in printed
 
 
