@@ -1,6 +1,6 @@
 """Where the time of a training step goes.
 
-`slow_hardware` records a rank on a laptop, and `read_trace` reads what `torch.profiler` recorded.
+`slow_hardware` simulates a rank on a laptop, and `read_trace` reads what `torch.profiler` recorded.
 Both give `RankTimes`, which a `Report` explains and `views.steps` draws.
 """
 

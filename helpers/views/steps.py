@@ -26,6 +26,8 @@ _BOTTLENECKS = {
     "communication": "Communication with no compute beside it is the step's largest loss",
     "loader": "Waiting for the loader is the step's largest loss",
     "cpu": "Waiting for the CPU is the step's largest loss",
+    "slow rank": "Waiting for one slow rank is the step's largest loss",
+    "uneven ranks": "Waiting for each other is the ranks' largest loss",
 }
 
 
@@ -60,20 +62,26 @@ def steps(
         axes.tick_params(labelbottom=name == list(panels)[-1])
         top += gap + heights[name]
     profiled = all(report.profiled for report in panels.values())
-    source = "by torch.profiler" if profiled else "on CPU ranks; the hardware's speed is supplied"
-    axes.set_xlabel(f"milliseconds (measured {source})", size=9.5)
+    source = "measured by torch.profiler" if profiled else "simulated"
+    axes.set_xlabel(f"milliseconds ({source})", size=9.5)
     key = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items() if kind in kinds]
     corner = 1 - 0.1 / WIDTH, (top + 0.62) / picture.get_figheight()
     picture.legend(
         handles=key, loc="upper right", bbox_to_anchor=corner, ncols=4, frameon=False, fontsize=9
     )
-    # Measured times differ from run to run, and nbval compares alt text. So it has none.
     picture.description = "Timeline. " + " ".join(
         f"{name + ': r' if name else 'R'}ows for the {listing(rows[name])} of rank "
         f"{listing(list(drawn))}."
         for name, drawn in chosen.items()
     )
+    if not profiled:  # Measured times differ from run to run, and nbval compares alt text.
+        times = [_milliseconds(1000 * report.step) for report in panels.values()]
+        picture.description += f" A step takes {listing(times)}."
     return picture
+
+
+def _milliseconds(value: float) -> str:
+    return f"{value:.1f} ms" if value < 100 else f"{value:.0f} ms"
 
 
 def _choose(report: Report, ranks: Sequence[int] | None, count: int) -> dict[int, list[Step]]:
@@ -106,7 +114,7 @@ def _draw_panel(axes: Axes, drawn: dict[int, list[Step]], rows: list[str]) -> se
             start += 1000 * step.seconds
             axes.vlines(start, top, top + len(rows), color=INK, lw=1)
         middle = top + len(rows) / 2
-        write(axes, start, middle, f" {start:.0f} ms", size=9)
+        write(axes, start, middle, f" {_milliseconds(start)}", size=9)
         write(axes, -0.175, middle, f"rank {rank}", size=9, transform=axes.get_yaxis_transform())
         if index:
             axes.axhline(top - 0.2, color=FAINT, lw=0.4)

@@ -1,5 +1,6 @@
-"""Slow hardware. No test is timed: a sleep never ends early, and events have an order."""
+"""Slow hardware. Its clock is simulated, so every time is exact, and can be worked out by hand."""
 
+import threading
 import time
 
 import pytest
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from helpers import WorkerError, launch, record_collectives, timing, views
 
@@ -51,30 +52,83 @@ def test_what_is_recorded(runs):
         [step] = times.timeline
         assert [span.name for span in step.compute] == ["forward"] * 4 + ["backward"] * 4
         assert [span.name for span in step.communication] == ["all_reduce"] * 4
-        assert len(step.loader) == 1 and sum(step.parts.values()) == pytest.approx(step.seconds)
+        assert sum(step.parts.values()) == pytest.approx(step.seconds)
     # The slow rank's 12 units of 12 ms, and then the last bucket: its latency and its bytes.
-    assert runs[1][0].step >= 0.144 + 0.01 + 0.01
+    assert runs[1][0].step == pytest.approx(0.144 + 0.01 + 0.01)
 
 
 def test_the_timeline_has_a_row_for_each_part(runs):
     picture = views.steps({"two ranks": timing.Report([times for times, _, _ in runs])}, "Title")
-    assert picture.alt == "Title. Timeline. two ranks: rows for the loader, GPU, link of rank 0, 1."
-    assert [len(bars.get_paths()) for bars in picture.axes[0].collections[:3]] == [1, 8, 4]
+    assert picture.alt.endswith("rows for the GPU, link of rank 0, 1. A step takes 164 ms.")
+    assert [len(bars.get_paths()) for bars in picture.axes[0].collections[:2]] == [8, 4]
 
 
 def test_what_waits_for_the_gpu_and_that_nothing_stays_patched():
+    def patched():
+        return torch.Tensor.item, torch.cuda.synchronize, DataLoader.__iter__, time.sleep
+
     def work():
-        model, seconds = nn.Linear(1, 1), []
-        stock = torch.Tensor.item, torch.cuda.synchronize, DataLoader.__iter__
-        with timing.slow_hardware(model, gpu_seconds=0.05, warm_up=0):
-            for wait in torch.Tensor.item, torch.Tensor.tolist, lambda _: torch.cuda.synchronize():
+        model, seconds, stock = nn.Linear(1, 1), [], patched()
+        waits = lambda y: y.item(), bool, lambda _: torch.cuda.synchronize(), torch.Tensor.exp
+        with timing.slow_hardware(model, gpu_seconds=3600, warm_up=0):
+            for wait in waits:
                 start = time.perf_counter()
                 wait(model(torch.ones(1)))
-                seconds.append(time.perf_counter() - start)
-        restored = stock == (torch.Tensor.item, torch.cuda.synchronize, DataLoader.__iter__)
-        return min(seconds) > 0.049, restored and not model._forward_hooks
+                seconds.append(round(time.perf_counter() - start, 3))
+        return seconds, stock == patched() and not model._forward_hooks
 
-    assert launch(work, world_size=1) == [(True, True)]
+    assert launch(work, world_size=1) == [([3600, 3600, 3600, 0], True)]
+
+
+def test_a_collective_stops_the_gpu_and_not_python():
+    def seconds(async_op):
+        model, x = nn.Linear(1, 1), torch.ones(1)
+        with timing.slow_hardware(model, gpu_seconds=1, latency=10, warm_up=0) as run:
+            start = time.perf_counter()
+            time.sleep(100 * dist.get_rank())
+            work = dist.all_reduce(torch.ones(1), async_op=async_op)
+            in_python = time.perf_counter() - start
+            model(x)
+            if work:
+                work.wait()
+            model(x)
+            run.step()
+        return round(in_python, 3), run.times.step
+
+    # Rank 1 arrives at 100 s, so the collective ends at 110. A layer can run beside an async one.
+    assert launch(seconds, False) == [(0, 112), (100, 112)]
+    assert launch(seconds, True) == [(0, 111), (100, 111)]
+
+
+@pytest.mark.parametrize("workers, step", [(0, 3 + 5), (1, 5), (2, 3)])
+def test_workers_load_ahead(workers, step):
+    def work():
+        model = nn.Linear(1, 1)
+        loader = DataLoader(range(8), num_workers=workers, collate_fn=lambda i: time.sleep(5) or i)
+        with timing.slow_hardware(model, gpu_seconds=1) as run:
+            read = []
+            for batch in loader:
+                model(torch.ones(1)).backward()
+                run.step()
+                read += batch
+        return read, run.times.step, run.times.loader
+
+    assert launch(work, world_size=1) == [(list(range(8)), step, step - 3)]
+
+
+def test_another_thread_keeps_the_real_clock():
+    def work():
+        with timing.slow_hardware(nn.Linear(1, 1)):
+            start = time.perf_counter()
+            (thread := threading.Thread(target=lambda: time.sleep(0.01))).start()
+            thread.join()
+            return time.perf_counter() - start
+
+    assert launch(work, world_size=1) == [0]
+
+
+class Stream(IterableDataset):
+    pass
 
 
 def test_hooks_and_other_collectives_keep_their_results():
@@ -98,6 +152,7 @@ def test_hooks_and_other_collectives_keep_their_results():
         ({"bandwidth": 0}, print, "bandwidth more than 0"),
         ({}, lambda run: (run.step(), run.times), "first 2 steps are a warm-up"),
         ({}, lambda _: dist.gather(torch.ones(1), [torch.ones(1)]), "but not gather"),
+        ({}, lambda _: list(DataLoader(Stream(), num_workers=1)), "of an IterableDataset"),
     ],
 )
 def test_bad_input(options, act, words):
