@@ -2,7 +2,9 @@
 
     torchrun --master-addr 127.0.0.1 --nproc-per-node 2 labs/train_ddp.py --checkpoint run.pt
 
-Replace `make_data` and `make_model` with your own. Run the same command again to resume.
+Replace `make_data` and `make_model` with your own. `--task text` trains a language model.
+Run the same command again to resume, also in the middle of an epoch (see `--save-every`). On
+another number of ranks, change `--accumulate` to keep the global batch. No step changes.
 The learning rate always comes from the command line, also when you resume. For the recipe of
 lesson 04, add: --epochs 5 --lr 0.01 --base-batch 16 --warm-up 2 --cut-at 4
 """
@@ -12,18 +14,22 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Sized
+import random
+from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 AMP_DTYPES = {"off": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 PADDING = -100  # The target that cross_entropy ignores.
+VOCABULARY, LONGEST_TEXT = 20, 12
+
+Sample = tuple[Tensor, Tensor]  # Inputs and targets, of one sample or of a batch.
 
 
 def make_data() -> tuple[Dataset[Any], Dataset[Any]]:
@@ -36,13 +42,42 @@ def make_data() -> tuple[Dataset[Any], Dataset[Any]]:
 
 
 def make_model() -> nn.Module:
+    """The classes must come last in its scores. For segmentation, use `movedim(1, -1)`."""
     return nn.Sequential(
         nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 6 * 6, 10)
     )
 
 
+def make_texts() -> tuple[Dataset[Any], Dataset[Any]]:
+    """Texts of different lengths, which count upwards. Each target is the next token."""
+    generator = torch.Generator().manual_seed(0)
+    starts = torch.randint(VOCABULARY, (1251, 1), generator=generator)
+    lengths = torch.randint(1, LONGEST_TEXT + 1, (1251, 1), generator=generator)
+    tokens = (starts + torch.arange(LONGEST_TEXT + 1)) % VOCABULARY
+    inputs = tokens[:, :-1]
+    targets = tokens[:, 1:].masked_fill(torch.arange(LONGEST_TEXT) >= lengths, PADDING)
+    return TensorDataset(inputs[:1000], targets[:1000]), TensorDataset(
+        inputs[1000:], targets[1000:]
+    )
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.positions = nn.Parameter(torch.zeros(LONGEST_TEXT, width))
+        self.layer = nn.TransformerEncoderLayer(width, 2, 2 * width, dropout=0.1, batch_first=True)
+        self.head = nn.Linear(width, VOCABULARY)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.tokens(tokens) + self.positions
+        mask = nn.Transformer.generate_square_subsequent_mask(LONGEST_TEXT, x.device, x.dtype)
+        return self.head(self.layer(x, mask, is_causal=True))
+
+
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--task", choices=["images", "text"], default="images")
     parser.add_argument("--epochs", type=positive, default=3)
     parser.add_argument("--per-device-batch", type=positive, default=16)
     parser.add_argument("--accumulate", type=positive, default=1, help="batches in each step")
@@ -63,6 +98,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--sync-batchnorm", action="store_true", help="needs GPUs")
     parser.add_argument("--workers", type=int, default=0, help="DataLoader workers for each rank")
     parser.add_argument("--checkpoint", type=Path, help="saved each epoch; resumed if it exists")
+    parser.add_argument("--save-every", type=positive, metavar="STEPS", help="also within an epoch")
     parser.add_argument("--cpu", action="store_true", help="use gloo even if there are GPUs")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
@@ -74,6 +110,8 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
         parser.error(f"there are more ranks than the {gpus} GPU(s): start fewer, or pass --cpu")
     if options.sync_batchnorm and not gpus:
         parser.error("--sync-batchnorm needs GPUs: PyTorch has no CPU kernels for it")
+    if options.save_every and not options.checkpoint:
+        parser.error("--save-every needs --checkpoint")
     if options.checkpoint and not options.checkpoint.parent.is_dir() and os.environ["RANK"] == "0":
         parser.error(f"the checkpoint's folder, {options.checkpoint.parent}, does not exist")
     options.device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if gpus else "cpu")
@@ -112,42 +150,87 @@ def learning_rate(epochs_done: float, options: argparse.Namespace) -> float:
     return value / 10 ** sum(epochs_done >= cut for cut in options.cut_at)
 
 
-def train_epoch(
+def seed_for(*place: int) -> int:
+    """Noise is seeded from its place in the run, so a checkpoint needs no random state."""
+    return random.Random(str(place)).getrandbits(32)
+
+
+class Epoch(Dataset[Sample]):
+    """The samples in one epoch's order, which does not depend on the number of ranks.
+
+    Positions past the end fill up the last step. They repeat samples, with targets that do not
+    count. So every sample counts once, and BatchNorm never gets a last batch of one.
+    """
+
+    def __init__(self, data: Dataset[Sample], seed: int, number: int) -> None:
+        self.data, self.seed, self.number = data, seed, number
+        shuffler = torch.Generator().manual_seed(seed + number)
+        self.order = torch.randperm(len(cast(Sized, data)), generator=shuffler).tolist()
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, position: int) -> Sample:
+        # For random augmentations, in any loader worker. If yours use NumPy, seed that here too.
+        random.seed(seed := seed_for(self.seed, self.number, position))
+        torch.default_generator.manual_seed(seed)
+        inputs, targets = self.data[self.order[position % len(self)]]
+        targets = torch.as_tensor(targets)
+        return inputs, targets if position < len(self) else torch.full_like(targets, PADDING)
+
+
+def steps_of(
+    epoch: Epoch, samples_done: int, options: argparse.Namespace
+) -> Iterator[list[tuple[int, Sample]]]:
+    """Yield this rank's micro-batches for each step that is left, each with a seed for dropout.
+
+    The ranks take the epoch's micro-batches in turn. So a micro-batch has the same samples and the
+    same seed on any number of ranks.
+    """
+    size, rank, ranks = options.per_device_batch, dist.get_rank(), dist.get_world_size()
+    steps = math.ceil((len(epoch) - samples_done) / global_batch(options))
+    starts = range(samples_done, samples_done + steps * global_batch(options), size)[rank::ranks]
+    loader = DataLoader(
+        epoch,
+        size,
+        sampler=[start + offset for start in starts for offset in range(size)],
+        num_workers=options.workers,
+        pin_memory=options.device.type == "cuda",  # So that copying to the GPU need not wait.
+    )
+    seeds = (seed_for(epoch.seed, epoch.number, start, size) for start in starts)
+    batches = zip(seeds, loader, strict=True)
+    while step := list(itertools.islice(batches, options.accumulate)):
+        yield step
+
+
+def train_step(
     model: DistributedDataParallel,
-    loader: DataLoader[Any],
+    step: list[tuple[int, Sample]],
     optimizer: torch.optim.Optimizer,
     scaler: torch.amp.GradScaler,
     options: argparse.Namespace,
-    epoch: int | None = None,
 ) -> None:
-    """With `epoch`, follow the schedule. Without it, keep the optimizer's own learning rate."""
-    model.train()
     device, dtype = options.device, AMP_DTYPES[options.amp]
-    batches, done = iter(loader), 0
-    while step := list(itertools.islice(batches, options.accumulate)):  # The last may be shorter.
-        # Lesson 03: one count for the whole step, over its micro-batches and over the ranks. Every
-        # sample or token then counts the same, however they are spread.
-        count = sum((targets != PADDING).sum() for _, targets in step)
-        count = torch.as_tensor(count).to(device)
-        dist.all_reduce(count)
-        for index, (inputs, targets) in enumerate(step, 1):
-            with contextlib.nullcontext() if index == len(step) else model.no_sync():
-                with torch.autocast(device.type, dtype, enabled=dtype is not None):  # Lesson 08.
-                    scores = model(inputs.to(device))
-                    loss = nn.functional.cross_entropy(scores, targets.to(device), reduction="sum")
-                scaler.scale(loss * dist.get_world_size() / count.clamp(min=1)).backward()
-        if epoch is not None:
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(epoch + done / len(loader), options)
-        done += len(step)
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
+    # Lesson 03: one count for the whole step, over its micro-batches and over the ranks. Every
+    # sample or token then counts the same, however they are spread.
+    count = torch.stack([(targets != PADDING).sum() for _, (_, targets) in step]).sum().to(device)
+    dist.all_reduce(count)
+    for index, (seed, batch) in enumerate(step, 1):
+        torch.manual_seed(seed)
+        inputs, targets = (tensor.to(device, non_blocking=True) for tensor in batch)
+        with contextlib.nullcontext() if index == len(step) else model.no_sync():
+            with torch.autocast(device.type, dtype, enabled=dtype is not None):  # Lesson 08.
+                scores = model(inputs).flatten(0, -2)  # One row for each sample, or for each token.
+                loss = nn.functional.cross_entropy(scores, targets.flatten(), reduction="sum")
+            scaler.scale(loss * dist.get_world_size() / count.clamp(min=1)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
 
 
 @torch.no_grad()
 def evaluate(model: nn.Module, data: Dataset[Any], options: argparse.Namespace) -> tuple[int, int]:
-    """Count the right answers and the samples, each sample once (lesson 02).
+    """Count the right answers and the targets, each sample once (lesson 02).
 
     Pass the bare module: shares differ in length, and the DDP wrapper would communicate.
     """
@@ -157,72 +240,81 @@ def evaluate(model: nn.Module, data: Dataset[Any], options: argparse.Namespace) 
     share = Subset(data, range(dist.get_rank(), len(cast(Sized, data)), dist.get_world_size()))
     counts = torch.zeros(2, dtype=torch.long, device=options.device)
     for inputs, targets in DataLoader(share, options.per_device_batch, num_workers=options.workers):
-        guesses = model(inputs.to(options.device)).argmax(1)
+        guesses = model(inputs.to(options.device)).argmax(-1)
         counts[0] += (guesses == targets.to(options.device)).sum()
         counts[1] += (targets.to(options.device) != PADDING).sum()
     dist.all_reduce(counts)
     return int(counts[0]), int(counts[1])
 
 
-def resume(path: Path | None, parts: dict[str, Any]) -> int:
-    """Load rank 0's checkpoint, if any, on every rank, and return the epochs that it has done."""
+def resume(parts: dict[str, Any], options: argparse.Namespace) -> tuple[int, int]:
+    """Load rank 0's checkpoint, if any, on every rank.
+
+    Return the epochs that it has done, and the samples that it has done of the next one.
+    """
     box: list[Any] = [None]
-    if dist.get_rank() == 0 and path and path.exists():
-        box = [torch.load(path, map_location="cpu")]
+    if dist.get_rank() == 0 and options.checkpoint and options.checkpoint.exists():
+        box = [torch.load(options.checkpoint, map_location="cpu")]
     dist.broadcast_object_list(box)  # So the nodes need no shared disk.
-    if box[0] is None:
-        return 0
+    if (saved := box[0]) is None:
+        return 0, 0
+    if saved.get("samples") and saved["seed"] != options.seed:
+        raise SystemExit(
+            f"the unfinished epoch was shuffled with --seed {saved['seed']}: keep that"
+        )
     for name, part in parts.items():
-        if box[0][name]:  # A scaler that was off has saved nothing.
-            part.load_state_dict(box[0][name])
-    return box[0]["epochs"]
+        if saved[name]:  # A scaler that was off has saved nothing.
+            part.load_state_dict(saved[name])
+    before = saved.get("global_batch", global_batch(options))
+    if dist.get_rank() == 0 and before != global_batch(options):
+        print(f"the global batch was {before}. To keep it, change --accumulate.")
+    return saved["epochs"], saved.get("samples", 0)
 
 
-def save(path: Path, parts: dict[str, Any], epochs: int) -> None:
+def save(parts: dict[str, Any], epochs: int, samples: int, options: argparse.Namespace) -> None:
+    if dist.get_rank() != 0 or not (path := options.checkpoint):
+        return
+    state = {name: part.state_dict() for name, part in parts.items()}
+    state |= {"epochs": epochs, "samples": samples}
+    state |= {"seed": options.seed, "global_batch": global_batch(options)}
     unfinished = path.with_name(path.name + ".part")  # A crash then spares the last checkpoint.
-    torch.save({name: p.state_dict() for name, p in parts.items()} | {"epochs": epochs}, unfinished)
+    torch.save(state, unfinished)
     unfinished.replace(path)
 
 
 def train(options: argparse.Namespace) -> None:
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    train_data, validation_data = make_data()
-    sampler: DistributedSampler[Any] = DistributedSampler(train_data, seed=options.seed)
-    loader = DataLoader(
-        train_data,
-        options.per_device_batch,
-        sampler=sampler,
-        num_workers=options.workers,
-        drop_last=True,  # So that BatchNorm never gets a last batch of one sample.
-    )
-    if len(loader) == 0:
-        raise SystemExit(f"each rank has {len(sampler)} samples, fewer than --per-device-batch")
+    def report(text: str) -> None:
+        if dist.get_rank() == 0:
+            print(text, flush=True)
 
-    torch.manual_seed(options.seed)
-    module = make_model().to(options.device)
+    torch.manual_seed(options.seed)  # The same on every rank, so that a random split is too.
+    train_data, validation_data = make_texts() if options.task == "text" else make_data()
+    module = (LanguageModel() if options.task == "text" else make_model()).to(options.device)
     if options.sync_batchnorm:
         module = nn.SyncBatchNorm.convert_sync_batchnorm(module)  # Lesson 06.
     optimizer = torch.optim.SGD(module.parameters(), options.lr, momentum=0.9)
     scaler = torch.amp.GradScaler(options.device.type, enabled=options.amp == "fp16")
     parts = {"model": module, "optimizer": optimizer, "scaler": scaler}
-    done = resume(options.checkpoint, parts)
+    epochs_done, samples = resume(parts, options)
     model = DistributedDataParallel(module)
 
-    if rank == 0:
-        print(f"{world_size} ranks, global batch {global_batch(options)}, {done} epochs done")
-    for epoch in range(done, options.epochs):
-        if rank == 0:
-            start = learning_rate(epoch, options)
-            print(f"learning rate {start:g} at the start of epoch {epoch + 1}", flush=True)
-        sampler.set_epoch(epoch)
-        # Dropout then differs between ranks, and a resumed run draws what an unbroken one would.
-        torch.manual_seed(options.seed + 1 + epoch * world_size + rank)
-        train_epoch(model, loader, optimizer, scaler, options, epoch)
+    done = f"{epochs_done} epochs{f' and {samples} samples' if samples else ''} done"
+    report(f"{dist.get_world_size()} ranks, global batch {global_batch(options)}, {done}")
+    for number in range(epochs_done, options.epochs):
+        start = learning_rate(number, options)
+        report(f"learning rate {start:g} at the start of epoch {number + 1}")
+        epoch = Epoch(train_data, options.seed, number)
+        model.train()
+        for steps, step in enumerate(steps_of(epoch, samples, options), 1):
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(number + samples / len(epoch), options)
+            train_step(model, step, optimizer, scaler, options)
+            samples = min(samples + global_batch(options), len(epoch))
+            if options.save_every and steps % options.save_every == 0:
+                save(parts, number, samples, options)
         right, total = evaluate(module, validation_data, options)
-        if rank == 0:
-            print(f"epoch {epoch + 1}: {right} of {total} right", flush=True)
-            if options.checkpoint:
-                save(options.checkpoint, parts, epoch + 1)
+        report(f"epoch {number + 1}: {right} of {total} right")
+        save(parts, number + 1, samples := 0, options)
 
 
 def main() -> None:
