@@ -128,11 +128,15 @@ def lines(
     *,
     log: str = "",
     reference: Reference | None = None,
+    limits: Sequence[Reference] = (),
 ) -> Picture:
-    """Draw each series against `x`. `log` is "x", "y" or "xy"; `reference` marks a value of x."""
+    """Draw each series against `x`. `log` is "x", "y" or "xy"; `reference` marks a value of x.
+
+    `limits` has a value of x for each of the first series, which is marked in that series' colour.
+    """
     x, legend = plain(x), 0.45 + label_margin(list(series))
-    picture = Picture(title, 3.15)
-    axes = picture.area(0.95, 0.2, WIDTH - 1.1 - legend, 2.4)
+    picture = Picture(title, 3.15 + 0.1 * len(limits))
+    axes = picture.area(0.95, 0.2 + 0.1 * len(limits), WIDTH - 1.1 - legend, 2.4)
     for index, (name, y) in enumerate(series.items()):
         style: dict[str, Any] = {"color": SERIES[index % 6], "marker": MARKERS[index % 6], "ms": 5}
         style["ms"] += 3 * (index == 0)  # Larger, so that an equal line does not hide it.
@@ -144,6 +148,8 @@ def lines(
         low, high = axes.get_ylim()
         if high < 10 * low:  # There may be no power of ten to label.
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+        elif high < 200 * low:
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     elif min(min(plain(y)) for y in series.values()) >= 0:
         # Start a little below zero, so that the axis does not hide a line at zero.
         highest = max(max(plain(y)) for y in series.values())
@@ -159,6 +165,11 @@ def lines(
     axes.grid(color=FAINT, alpha=0.2)
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
     mark(axes, reference)
+    for row, (label, value) in enumerate(limits):
+        value, top = min(max(value, min(x)), max(x)), 1.1 - 0.08 * row  # No further than the data.
+        axes.axvline(value, 0, top, color=SERIES[row], ls="--", lw=1, zorder=0.8, clip_on=False)
+        style = {"size": 8.5, "color": SERIES[row], "transform": axes.get_xaxis_transform()}
+        write(axes, value, top, f" {label}", va="bottom", **style)
     rows = "; ".join(f"{name}: {listing(_without_noise(y))}" for name, y in series.items())
     picture.description = (
         f"Line chart of {ylabel} against {xlabel} ({listing(x)}). {rows}.{_describe(reference)}"

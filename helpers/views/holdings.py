@@ -47,7 +47,9 @@ def who_holds_what(
     if len({tuple(noted.stage for noted in moments) for moments in ranks}) > 1:
         raise ValueError("every rank must note the same stages")
     now = [moments[moment - 1] for moments in ranks]
-    before = [moments[max(0, moment - 2)] for moments in ranks]
+    # Only a collective makes blocks new in the first moment.
+    first = [Moment("", "", {})] * len(ranks) if now[0].collective else now
+    before = [moments[moment - 2] for moments in ranks] if moment > 1 else first
     origins, columns = _origins(ranks, moment), _lay_out(ranks)
     bottom = _TOP + _PITCH * len(ranks)
     picture = Picture(now[0].caption, bottom + 0.64, _describe(now, numbers))
@@ -147,9 +149,9 @@ def _lay_out(ranks: Sequence[Sequence[Moment]]) -> dict[str, _Column]:
     width = min(_WIDEST_BLOCK, room / sum(lengths.values()))
     spare = (room - width * sum(lengths.values())) / len(lengths)
     columns, left = {}, _LEFT + spare / 2
-    for name, blocks in lengths.items():
-        columns[name] = _Column(left, width, blocks)
-        left += width * blocks + gaps[name] + spare
+    for name, length in lengths.items():
+        columns[name] = _Column(left, width, length)
+        left += width * length + gaps[name] + spare
     return columns
 
 

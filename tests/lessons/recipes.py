@@ -6,6 +6,7 @@ takes. A block that cannot run has the line `<!-- not run: THE REASON -->` just 
 """
 
 import ast
+import functools
 import re
 import textwrap
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ def recipe(page, words, dots="..."):
     return re.sub(r"(?m)^( *)\.\.\..*$", lambda line: textwrap.indent(dots, line[1]), code)
 
 
+@functools.cache
 def taken_by_tests():
     """Return the blocks that some test asks for by name."""
     sources = (path.read_text("utf-8") for path in ROOT.glob("tests/**/test_*.py"))

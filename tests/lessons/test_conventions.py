@@ -7,6 +7,7 @@ import nbformat
 import pytest
 
 from helpers.course.claims import NOT_FOR_YOUR_NUMBERS
+from helpers.views.folded import variables_of
 from tests.lessons.names import overwritten_names, read_but_set_elsewhere
 from tests.lessons.rounds import (
     cells_by_heading,
@@ -110,6 +111,29 @@ def test_no_open_cell_needs_a_folded_one(path):
     assert read_but_set_elsewhere(visible, folded) == set()
 
 
+@every_lesson
+def test_a_folded_cell_first_requires_the_cell_above(path):
+    cells = code_cells(path)
+    sets = [variables_of(cell.source)[0] for cell in cells]
+    for index, cell in enumerate(cells):
+        if is_folded(cell) and "explorer" not in tags(cell):
+            first = ast.unparse(ast.parse(cell.source).body[0])
+            name = re.fullmatch(r"views\.require_cell_above\('(\w+)'\)", first)
+            assert name, f"start this cell with views.require_cell_above:\n{cell.source}"
+            setters = [number for number, names in enumerate(sets) if name[1] in names]
+            assert setters == [index - 1], f"only the cell above may set {name[1]}"
+
+
+@every_lesson
+def test_no_folded_cell_needs_another_folded_one(path):
+    """A learner may skip any of them."""
+    cells = code_cells(path)
+    visible = [cell.source for cell in cells if not is_folded(cell)]
+    folded = [cell.source for cell in cells if is_folded(cell)]
+    for source in folded:
+        assert read_but_set_elsewhere([*visible, source], folded) == set(), source
+
+
 def test_a_name_from_a_folded_cell_is_found():
     assert read_but_set_elsewhere(["a = 1", "def f(c): return a + b + c"], ["a = b = c = 2"]) == {
         "b"
@@ -123,7 +147,7 @@ def test_no_check_fails_blankly_or_before_the_figure(path):
         blank = [node for node in ast.walk(tree) if isinstance(node, ast.Assert) and not node.msg]
         assert not blank, f"use claim in place of assert:\n{cell.source}"
         statements = [ast.unparse(s) for s in tree.body if not isinstance(s, ast.FunctionDef)]
-        check_then_figure = r"(?s)\b(claim|assert_close)\(.*\bviews\.(?!plural)"
+        check_then_figure = r"(?s)\b(claim|assert_close)\(.*\bviews\.(?!plural|require)"
         assert not re.search(check_then_figure, "\n".join(statements)), cell.source
 
 

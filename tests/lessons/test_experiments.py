@@ -6,18 +6,22 @@ To see the results for other numbers, run this with `-s`, and with `--basetemp D
 import base64
 import copy
 from contextlib import contextmanager
+from itertools import pairwise
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
 
 from helpers.course.claims import NOT_FOR_YOUR_NUMBERS
 from tests.lessons.rounds import (
     cells_by_heading,
     cells_with_other_numbers,
+    is_folded,
     is_slow,
     other_numbers,
     pairs,
+    tags,
     tries,
 )
 from tests.material import ELECTIVES, LESSONS, code_cells
@@ -53,12 +57,24 @@ def save_figures(outputs, folder):
             (folder / f"{number}.png").write_bytes(base64.b64decode(pixels))
 
 
+def text_or_refusal(run, cell):
+    """Return a folded cell's text, or None if it says to run the cell above."""
+    try:
+        return text_of(run(cell))
+    except CellExecutionError as error:
+        assert error.ename == "CellNotRun" and error.evalue.startswith("Run the cell"), error
+        return None
+
+
 @pytest.mark.parametrize("path", LESSONS + ELECTIVES, ids=lambda path: path.stem)
 def test_a_lesson_runs_backwards_and_with_other_numbers(path, tmp_path):
     groups, cells = cells_by_heading(path), code_cells(path)
     quick = pairs([cell for cell in cells if not is_slow(cell)])
     with kernel_in(path.parent) as run:
         first = {cell.id: text_of(run(cell)) for pair in quick for cell in pair}
+        for cell in (cell for cell in cells if is_folded(cell) and "explorer" not in tags(cell)):
+            # After later cells, it draws its own figure or none. A slow one's cell was skipped.
+            assert text_or_refusal(run, cell) in (None, first.get(cell.id)), cell.source
         for cell in (cell for pair in reversed(quick) for cell in pair):
             again = text_of(run(cell))
             if "NBVAL_IGNORE_OUTPUT" not in cell.source:
@@ -74,3 +90,8 @@ def test_a_lesson_runs_backwards_and_with_other_numbers(path, tmp_path):
             outputs = [out for cell in cells_with_other_numbers(groups, row) for out in run(cell)]
             print(f"\n--- {path.stem}, row {row}\n{text_of(outputs)}")
             save_figures(outputs, tmp_path / f"row-{row}")
+        for above, cell in pairwise(cells):
+            if is_folded(cell) and "explorer" not in tags(cell):
+                with pytest.raises(CellExecutionError):
+                    run(nbformat.v4.new_code_cell(f"1 / 0\n{above.source}"))
+                assert text_or_refusal(run, cell) is None, f"after a failure:\n{cell.source}"
