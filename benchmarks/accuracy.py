@@ -1,5 +1,6 @@
 """Compare predictions with runs on real GPUs: `python benchmarks/accuracy.py`."""
 
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -57,6 +58,7 @@ def h100_figures(report: Report) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"  # The runs were made before PyTorch 2.16.
     results = Report()
     published_runs(results)
     h100_figures(results)

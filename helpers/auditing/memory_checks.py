@@ -6,11 +6,13 @@ from dataclasses import replace
 from helpers.auditing import remedies
 from helpers.auditing.outcome import RUN_FAILED, Outcome, predict_in_a_rank, short_reason
 from helpers.auditing.plan import Job
-from helpers.auditing.remedies import Remedy, Search, Settings
+from helpers.auditing.remedies import Search
 from helpers.auditing.samples import sizes_vary
 from helpers.auditing.sizing import Limit, predict_precisions
+from helpers.auditing.vectors import percent
 from helpers.findings.codes import finding
-from helpers.memory.report import Prediction
+from helpers.memory.remedies import Remedy, Settings, with_effect
+from helpers.memory.report import PLAIN_SGD, Prediction
 
 
 class MemoryChecks:
@@ -59,6 +61,8 @@ class MemoryChecks:
         if self.fits is None:
             why = 'pass gpu, such as gpu="A100 40GB", or pass gpu_memory, in bytes'
             self._outcome.skip("Whether it fits", why)
+        if self.fits:
+            self._say_what_was_assumed(prediction)
         if self.fits is not False:
             return []
 
@@ -69,14 +73,20 @@ class MemoryChecks:
             job = self._job.code, self._samples, self._limit, self._settings, amp_helps
             search = predict_in_a_rank(remedies.search_remedies, *job)
         gap = gap_from_accumulation()
+        moved = None if gap is None else percent(gap) if gap else ""
         ranked = [
-            remedies.with_effect(remedy, self._settings, has_batchnorm, gap)
-            for remedy in search.remedies
+            with_effect(remedy, self._settings, has_batchnorm, moved) for remedy in search.remedies
         ]
         search = replace(search, remedies=ranked)
         found = remedies.out_of_memory(prediction, self._limit, self._settings, search)
         self._outcome.findings.append(found)
         return ranked
+
+    def _say_what_was_assumed(self, prediction: Prediction) -> None:
+        note = f"It fits with {prediction.optimizer}."
+        if prediction.optimizer == PLAIN_SGD:
+            note += " Any other optimizer needs more: pass yours as `optimizer`."
+        self._outcome.notes.append(f"{note} Not counted: {'; '.join(prediction.leaves_out)}.")
 
     def _admit_larger_samples(self, prediction: Prediction) -> None:
         if not sizes_vary(self._samples):

@@ -12,6 +12,7 @@ from helpers.auditing.samples import largest_first, sample_bytes
 from helpers.auditing.statistics import batch_norm_calls
 from helpers.auditing.steps import LayerWatcher, UserCode, accept_dot_module, collate_copies
 from helpers.emulation.cuda_tensors import redirect_cuda
+from helpers.guards.guarding import guarded
 from helpers.memory.events import describe_bytes
 from helpers.memory.gpus import GPU
 from helpers.memory.meta_cuda.shapes import PredictionError, map_tensors, tensors_in
@@ -58,6 +59,9 @@ class Predictor:
         step = replace(step, loss=self._loss)
         return predict_step(self.model, self.batch_of(samples), step, self.limit.gpu)
 
+    def fits(self, prediction: Prediction) -> bool:
+        return bool(self.limit.fits(prediction))
+
     def largest_batch(self, step: TrainingStep) -> int:
         """Return the largest per-device batch that fits, or 0."""
         options = vars(replace(step, loss=self._loss))
@@ -96,6 +100,7 @@ def _grown(two: Any, three: Any, count: int) -> Any:
     return map_tensors(grow, two)
 
 
+@guarded()
 def predict_precisions(
     code: UserCode, samples: list[Any], limit: Limit, step: TrainingStep, batch_size: int
 ) -> tuple[dict[str, Prediction], dict[str, str]]:
@@ -112,6 +117,7 @@ def predict_precisions(
     return predictions, refusals
 
 
+@guarded()
 def batchnorm_values_from_shapes(code: UserCode, samples: list[Any]) -> dict[str, float]:
     """For a model that cannot be run: each training BatchNorm's values per channel and sample."""
     predictor = Predictor(code, samples, Limit(None, None))

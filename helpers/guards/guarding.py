@@ -1,5 +1,6 @@
 """Putting a whole process, or one block of a notebook, under the guards."""
 
+import atexit
 import contextvars
 import functools
 import multiprocessing
@@ -160,7 +161,15 @@ def _wrap_everything() -> None:
     trackers.wrap_trackers()
     switch.wrap(threading.Thread, "start", _start_thread)
     switch.wrap(ThreadPoolExecutor, "submit", _submit)
+    atexit.register(_remove_folders_still_in_use)
     sys.addaudithook(_refuse_bypass)  # Python cannot remove one, so there is one for all guards.
+
+
+def _remove_folders_still_in_use() -> None:
+    """Tidy up after blocks that started a thread which never ends."""
+    for guard in _guards - {switch.process_guard}:
+        with switch.unguarded():
+            shutil.rmtree(guard.scratch, ignore_errors=True)
 
 
 _AUDIT_EVENTS = {

@@ -125,7 +125,10 @@ _NATIVE: dict[str, dict[str, Change]] = {
     "h5py": {"File.__init__": _path_at(1, "name", "mode")},
     "cv2": {"imwrite": _path_at(0, "filename", "w"), "imread": _path_at(0, "filename", "r")},
     "pyarrow": {"memory_map": _path_at(0, "path", "mode")},
-    "pyarrow.parquet": {"ParquetWriter.__init__": _path_at(1, "where", "w")},
+    "pyarrow.parquet": {
+        "ParquetWriter.__init__": _path_at(1, "where", "w"),
+        "read_table": _path_at(0, "source", "r"),
+    },
 }
 
 

@@ -83,7 +83,9 @@ _FUNCTIONS = (BuiltinFunctionType, FunctionType, MethodType, type)
 _targets: list[tuple[Any, str, Change]] = []
 _wrappers: dict[int, Any] = {}  # By the id of the stock function, which its wrapper keeps alive.
 _swapped: list[tuple[Any, str, Any, Any]] = []  # The owner, the name, its old value, and ours.
-_kept_names: dict[str, list[str]] = {}  # By library module: its names for functions that we wrap.
+_searched: set[str] = set()
+_users_modules: list[str] = []
+_kept: list[tuple[object, str]] = []  # The libraries' own names for functions that we wrap.
 lock = threading.RLock()
 
 
@@ -104,15 +106,19 @@ def turn_on() -> None:
             _wrap_now(*target)
     # A module may have kept a stock function, as `tarfile` keeps `open`. `posix` and `_io` are
     # among the modules, so `import` also finds what the guarded code has written.
-    for module_name in sys.modules.keys() - _kept_names.keys():
-        _kept_names[module_name] = _names_to_replace(module_name)
-    for module_name, names in list(_kept_names.items()):
-        if names is _USERS_MODULE:
-            names = _wrapped_in(sys.modules.get(module_name))
-        for name in names:
-            value = getattr(module := sys.modules.get(module_name), name, None)
-            if id(value) in _wrappers:
-                _swap(module, name, _wrappers[id(value)])
+    # Searching thousands of modules is slow, so a library's is searched only once.
+    for module_name in sys.modules.keys() - _searched:
+        _searched.add(module_name)
+        module = sys.modules.get(module_name)
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if module_name == "__main__" or (isinstance(file, str) and ownership.is_users(file)):
+            _users_modules.append(module_name)
+        else:
+            _kept.extend(_wrapped_in(module))
+    users = [place for name in _users_modules for place in _wrapped_in(sys.modules.get(name))]
+    for module, name in _kept + users:
+        if id(value := vars(module).get(name)) in _wrappers:
+            _swap(module, name, _wrappers[id(value)])
 
 
 def turn_off() -> None:
@@ -123,20 +129,11 @@ def turn_off() -> None:
             delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
 
 
-_USERS_MODULE: list[str] = []  # It is searched every time, since a notebook's names change.
-
-
-def _names_to_replace(module_name: str) -> list[str]:
-    module = sys.modules.get(module_name)
-    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-    if module_name == "__main__" or (isinstance(file, str) and ownership.is_users(file)):
-        return _USERS_MODULE
-    return _wrapped_in(module)
-
-
-def _wrapped_in(module: object) -> list[str]:
+def _wrapped_in(module: object) -> list[tuple[object, str]]:
     names = list(vars(module).items()) if isinstance(module, ModuleType) else []
-    return [name for name, value in names if type(value) in _FUNCTIONS and id(value) in _wrappers]
+    return [
+        (module, n) for n, value in names if type(value) in _FUNCTIONS and id(value) in _wrappers
+    ]
 
 
 def _wrap_now(owner: Any, name: str, change: Change) -> None:

@@ -40,8 +40,13 @@ def wrap_trackers() -> None:
     def disable(_guard: Guard, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         return stock(*args, **kwargs | {"mode": "disabled"})
 
+    def start_wandb(guard: Guard, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        run = disable(guard, stock, *args, **kwargs)
+        os.makedirs(run.dir, exist_ok=True)  # Scripts save there, and only a live run makes it.
+        return run
+
     def wrap_wandb(wandb: Any) -> None:
-        wrap(wandb, "init", disable)
+        wrap(wandb, "init", start_wandb)
         wrap(wandb, "login", lambda *_, **__: True)
         # A run that a notebook began earlier is online, and sends from a process of its own.
         run = getattr(getattr(getattr(wandb, "sdk", None), "wandb_run", None), "Run", None)
@@ -51,6 +56,10 @@ def wrap_trackers() -> None:
         # MLflow has no switch for "off". A store in the scratch folder comes nearest.
         wrap(utils, "_resolve_tracking_uri", _local_mlflow_store)
 
+    def disable_comet(_guard: Guard, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        return stock(*args, **kwargs | {"disabled": True})
+
+    register_post_import_hook(lambda m: wrap(m.Experiment, "__init__", disable_comet), "comet_ml")
     register_post_import_hook(wrap_wandb, "wandb")
     register_post_import_hook(lambda swanlab: wrap(swanlab, "init", disable), "swanlab")
     register_post_import_hook(wrap_mlflow, "mlflow.tracking._tracking_service.utils")

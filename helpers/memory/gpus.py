@@ -70,10 +70,13 @@ GPUS = {
         GPU("RTX 3090", int(23.70 * GiB), capability=(8, 6), multiprocessors=82),
         GPU("RTX 4060", 7_932 * MiB, 130 * MiB, (8, 9), 24),
         GPU("RTX 4090", int(23.64 * GiB), 504 * MiB, (8, 9), 128),
+        GPU("RTX 5090", 32_117 * MiB, capability=(12, 0), multiprocessors=170),
         GPU("A100 40GB", int(39.50 * GiB), 501 * MiB, (8, 0), 108),
         GPU("A100 80GB", int(79.14 * GiB), 503 * MiB, (8, 0), 108),
         GPU("H100", int(79.11 * GiB), 765 * MiB, (9, 0), 132),
         GPU("H200", 143_156 * MiB, 765 * MiB, (9, 0), 132),
+        GPU("B200", 182_631 * MiB, 765 * MiB, (10, 0), 148),
+        GPU("MI300X", 196_592 * MiB, 765 * MiB, (9, 4), 304),
     )
 }
 
@@ -93,5 +96,7 @@ def find_gpu(gpu: str | GPU | None) -> GPU | None:
 
 def _simplified(name: str) -> str:
     """Drop the brand, the kind of board, and a size that our name leaves out."""
-    name = re.sub(r"nvidia|geforce|tesla|sxm\d?\b|pcie|dgxs|hbm\de?|[\W_]", "", name.lower())
+    name = re.sub(
+        r"nvidia|amd|instinct|geforce|tesla|sxm\d?\b|pcie|dgxs|hbm\de?|[\W_]", "", name.lower()
+    )
     return {"v10016gb": "v100", "h10080gb": "h100"}.get(name, name)

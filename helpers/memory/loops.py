@@ -105,7 +105,6 @@ class UserLoop:
         with Patches() as patches:
             patches.wrap(Optimizer, "__init__", self._make_optimizer)
             patches.wrap(torch.autograd, "backward", self._backward)
-            patches.set(torch, "save", lambda *_, **__: None)
             for wrapper in (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel):
                 patches.set(wrapper, "__init__", _refuse_wrapper)
             patches.set(torch, "compile", _refuse_compile)

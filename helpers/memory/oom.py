@@ -49,6 +49,12 @@ REMEDIES = {
     ),
 }
 
+_STILL_FRAGMENTED = (
+    "PyTorch holds enough unused memory but cannot use it, though expandable segments are on. It "
+    "may belong to other CUDA streams or to CUDA graphs. Lower the per-device batch, or pad the "
+    "inputs to a few shapes."
+)
+
 # Errors that look similar, and lack the figures. The keys are matched as the message is: see below.
 _OTHER_ERRORS = {
     "morethan1eb": "it asks for more than 1 EB, so a size is wrong: check the shapes at that line",
@@ -94,6 +100,7 @@ class OutOfMemory:
     allowed: int | None = None  # From `set_per_process_memory_fraction`.
     messages: int = 1  # How many the text held. These figures are the first one's.
     other_processes: tuple[int, ...] = ()  # What each holds, if the message lists them.
+    expandable_segments: bool = False  # Whether the message says that they are on.
 
     @property
     def outside(self) -> int:
@@ -109,12 +116,15 @@ class OutOfMemory:
             return "a limit"
         if self.request + _UNUSABLE <= self.free:
             return "unexplained"
+        if self.allocated >= self.capacity:  # On Windows, the driver goes on into system RAM.
+            return "full"
         context = CONTEXT_ALLOWANCE
         if self.this_process is not None:
             context = min(context, max(0, self.this_process - reserved))
         spare = {"fragmentation": self.cached, "memory outside PyTorch": self.outside - context}
         large = {name: n for name, n in spare.items() if n >= SIGNIFICANT_SHARE * self.capacity}
-        if large and self.request <= self.free + sum(large.values()):
+        room = min(self.free + sum(large.values()), self.capacity - self.allocated)
+        if large and self.request <= room:
             return max(large, key=large.__getitem__)
         if self.request >= LARGE_REQUEST_SHARE * self.capacity:
             return "one large request"
@@ -122,11 +132,14 @@ class OutOfMemory:
 
     @property
     def remedy(self) -> str:
+        remedy = REMEDIES[self.cause]
+        if self.cause == "fragmentation" and self.expandable_segments:
+            remedy = _STILL_FRAGMENTED
         contexts = [size for size in self.other_processes if size <= CONTEXT_ALLOWANCE]
         if len(contexts) < 2 or max(contexts) > 1.1 * min(contexts):
-            return REMEDIES[self.cause]
+            return remedy
         return (
-            f"{REMEDIES[self.cause]} Also, {len(contexts)} other processes hold about "
+            f"{remedy} Also, {len(contexts)} other processes hold about "
             f"{max(contexts) / 2**20:.0f} MiB each, which is the size of a CUDA context. They are "
             "probably the other ranks. Call torch.cuda.set_device first in each, and give "
             f"torch.load a map_location, to get {sum(contexts) / GiB:.1f} GiB back."
@@ -178,6 +191,7 @@ def read_oom(message: str | BaseException) -> OutOfMemory:
         **known,
         this_process=_size(first, "thisprocesshas{}"),
         allowed=_size(first, "{}allowed"),
+        expandable_segments="expandable_segmentsisenabled" in first,
         messages=len(found) - 1,
         other_processes=tuple(
             size

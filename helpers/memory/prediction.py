@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,6 +15,9 @@ from helpers.memory.report import Convolution, Prediction
 from helpers.memory.step import Loop, Loss, MakeOptimizer, TrainingStep
 from helpers.memory.tracing import Trace, trace_step
 from helpers.memory.workspaces import add_workspaces
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import MixedPrecisionPolicy
 
 NEEDS_A_GPU = (
     "the CUDA context",
@@ -37,6 +40,9 @@ def predict(
     gpu: str | GPU | None = None,
     loop: Loop | None = None,
     units: Any = None,
+    mp_policy: "MixedPrecisionPolicy | None" = None,
+    reshard_after_forward: bool | None = None,
+    mesh_shape: tuple[int, int] | None = None,
 ) -> Prediction:
     """Predict a steady training step on the fullest CUDA device, without computing it.
 
@@ -57,6 +63,9 @@ def predict(
         loop: `loop(model, batches)` is your own training loop, in place of `loss`, `amp`,
             `optimizer` and `accumulate`. It is stopped after three optimizer steps.
         units: For "fsdp", the modules to shard as units, in place of each repeated block.
+        mp_policy: For "fsdp", its `MixedPrecisionPolicy`.
+        reshard_after_forward: For "fsdp", as `fully_shard` takes it.
+        mesh_shape: For "fsdp", a hybrid mesh: `(replicas, shards)`.
 
     Raises:
         PredictionError: The step's memory cannot be told, or CUDA would refuse the step. The
@@ -71,6 +80,9 @@ def predict(
         accumulate=accumulate,
         loop=loop,
         units=units,
+        mp_policy=mp_policy,
+        reshard_after_forward=reshard_after_forward,
+        mesh_shape=mesh_shape,
     )
     return predict_step(model, batch, step, gpu)
 
@@ -100,6 +112,8 @@ def evaluate(trace: Trace, gpu: GPU | None) -> Prediction:
             notes += ("Estimate: cuDNN's workspaces, with cudnn.benchmark off.",)
         if result.refused_workspaces:
             notes += ("Some convolutions have no room for a workspace, and may run more slowly.",)
+        if gpu.name.startswith("MI"):
+            notes += ("Estimate: AMD's kernels are taken to need the same scratch as NVIDIA's.",)
         leaves_out = ("other programs on the GPU, such as a desktop", *leaves_out)
     return Prediction(
         peak_allocated=sum(result.by_kind.values()),
@@ -111,6 +125,7 @@ def evaluate(trace: Trace, gpu: GPU | None) -> Prediction:
         fits=fits,
         notes=notes,
         convolutions=_convolutions(trace),
+        optimizer=trace.optimizer,
     )
 
 

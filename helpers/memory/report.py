@@ -8,6 +8,7 @@ from helpers.memory.events import Event, describe_bytes, describe_split, timelin
 from helpers.memory.gpus import GPU
 
 WARNING = "Warning:"  # A note that starts with this is printed before the figures.
+PLAIN_SGD = "SGD without momentum"
 _CLOSE = 0.9  # Nearly all of the runs in docs/benchmarks.md are predicted within 10%.
 
 
@@ -40,6 +41,7 @@ class Prediction:
         fits: Whether the allocator finds room for every request. None without a GPU.
         notes: What was estimated or assumed, and what the strategy chose.
         convolutions: Each convolution of the steady step, with its headroom below the peak.
+        optimizer: The optimizer that the figures are for, such as "AdamW".
     """
 
     peak_allocated: int
@@ -51,6 +53,7 @@ class Prediction:
     fits: bool | None = None
     notes: tuple[str, ...] = field(default=(), compare=False)
     convolutions: tuple[Convolution, ...] = ()
+    optimizer: str = ""
 
     @property
     def nvidia_smi(self) -> int | None:
@@ -78,7 +81,10 @@ class Prediction:
     def _verdict(self, gpu: GPU) -> str:
         total, used = describe_bytes(gpu.memory), describe_bytes(self.peak_reserved + gpu.context)
         if self.fits:
-            verdict = f"It fits on the {gpu.name}: nvidia-smi would show {used} of {total}."
+            verdict = f"It fits on the {gpu.name} with {self.optimizer}: "
+            verdict += f"nvidia-smi would show {used} of {total}."
+            if self.optimizer == PLAIN_SGD:
+                verdict += " Adam needs two more copies of the trained weights."
             if self.peak_allocated > _CLOSE * gpu.capacity:
                 verdict += " That is close, and a real run can need a few percent more."
             return verdict
@@ -87,4 +93,4 @@ class Prediction:
             reason = f"with the CUDA context it needs at least {needed} of {total}"
         else:
             reason = f"it needs only {needed} of {total}, but the free memory is too fragmented"
-        return f"It does not fit on the {gpu.name}: {reason}."
+        return f"It does not fit on the {gpu.name} with {self.optimizer}: {reason}."

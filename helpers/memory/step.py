@@ -52,6 +52,24 @@ class TrainingStep(StepOptions):
             raise ValueError(f"devices={self.devices} needs a strategy: one of {names}")
         if self.units is not None and not STRATEGIES[self.strategy].has_units:
             raise ValueError(f"units names FSDP's units, and strategy is {self.strategy!r}")
+        for name in ("mp_policy", "reshard_after_forward", "mesh_shape"):
+            if getattr(self, name) is not None and self.strategy != "fsdp":
+                raise ValueError(f'{name} needs strategy="fsdp", not {self.strategy!r}')
+        if self.mp_policy is not None and not hasattr(self.mp_policy, "output_dtype"):
+            raise TypeError(f"mp_policy must be a MixedPrecisionPolicy, not {self.mp_policy!r}")
+        if getattr(self.mp_policy, "param_dtype_override_fn", None):
+            raise ValueError(
+                "param_dtype_override_fn is not followed here. `batchlab fit` runs it."
+            )
+        if not isinstance(self.reshard_after_forward, bool | None):
+            raise ValueError("reshard_after_forward must be True, False or None")
+        shape = (1, self.devices) if self.mesh_shape is None else self.mesh_shape
+        is_pair = isinstance(shape, tuple | list) and len(shape) == 2 and min(shape) >= 1
+        if not is_pair or shape[0] * shape[1] != self.devices:
+            raise ValueError(
+                f"mesh_shape must be (replicas, shards), whose product is devices={self.devices}, "
+                f"not {shape!r}"
+            )
 
     def _check_loss(self) -> None:
         module = getattr(self.loss, "__module__", None)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from helpers.guards.guarding import guarded
 from helpers.memory.batches import resizer
 from helpers.memory.gpus import GPU, find_gpu
 from helpers.memory.interpolation import Line
@@ -69,8 +70,9 @@ class Sweep:
         return size
 
     def _trace_now(self, size: int) -> Trace:
-        batch = self._batch_of(size * self._step.chunks)
-        return trace_step(self._model, batch, self._step, self.gpu)
+        with guarded():
+            batch = self._batch_of(size * self._step.chunks)
+            return trace_step(self._model, batch, self._step, self.gpu)
 
     def _extend_line(self, size: int) -> None:
         """Trace this size. The line then reaches it, or else is not used again."""

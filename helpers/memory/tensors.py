@@ -74,7 +74,7 @@ class Tracker(TorchDispatchMode):
         self.phase, self.step = "start", 1
         self.last_step: int | None = None  # The first operator after it raises `EnoughSteps`.
         self._stepped = self._paused = self._in_optimizer = False
-        self._first_optimizer: Optimizer | None = None
+        self.optimizers: list[Optimizer] = []  # Those that have made a step, in order.
         self._on_host: weakref.WeakSet[Any] = weakref.WeakSet()
         self._meta = meta
         self._live: dict[int, tuple[int, int, weakref.ref[Any]]] = {}  # id: number, bytes, guard
@@ -229,8 +229,9 @@ class Tracker(TorchDispatchMode):
         self.count(list(optimizer.state.values()), "optimizer")
         self._in_optimizer = False
         # With several optimizers, as in a GAN, a step is one turn of the first.
-        self._first_optimizer = self._first_optimizer or optimizer
-        if optimizer is self._first_optimizer:
+        if optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+        if optimizer is self.optimizers[0]:
             self.end_step()
         else:
             self.phase = "forward"

@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d, Sy
 
 from helpers.emulation.cuda_answers import NeedsRealGPU
 from helpers.emulation.randomness import random_state, random_state_kept
+from helpers.guards.guarding import describe_skipped, guarded
 from helpers.memory.calls import Call
 from helpers.memory.events import Event
 from helpers.memory.gpus import GPU
@@ -26,7 +27,7 @@ from helpers.memory.meta_cuda.operators import Runner
 from helpers.memory.meta_cuda.shapes import PredictionError, map_tensors, without_data
 from helpers.memory.meta_cuda.step_lines import describe_lines
 from helpers.memory.meta_cuda.values import Values
-from helpers.memory.report import WARNING
+from helpers.memory.report import PLAIN_SGD, WARNING
 from helpers.memory.step import TrainingStep, check_model
 from helpers.memory.strategies import STRATEGIES
 from helpers.memory.strategies.units import unit_names
@@ -45,6 +46,7 @@ class Trace:
     notes: tuple[str, ...]
     leaves_out: tuple[str, ...]
     is_oblivious: bool  # No code outside PyTorch read a size, and no value decided anything.
+    optimizer: str
 
 
 def trace_step(model: nn.Module, batch: Any, step: TrainingStep, gpu: GPU | None) -> Trace:
@@ -52,13 +54,17 @@ def trace_step(model: nn.Module, batch: Any, step: TrainingStep, gpu: GPU | None
     check_model(model)
     if STRATEGIES[step.strategy].has_units:  # They may be the original's modules, not the copy's.
         step = replace(step, units=unit_names(model, step.units))
+
+    def run(runner: Runner) -> Trace:
+        with guarded() as guard:
+            trace = _trace(model, batch, step, gpu, runner)
+        return replace(trace, notes=(*trace.notes, *describe_skipped(guard)))
+
     runner = Runner(stand_in=1)
     try:
-        trace = _trace(model, batch, step, gpu, runner)
+        trace = run(runner)
         # A count that only goes to a log, as for accuracy, gives the same step with any value.
-        if not runner.unread_integers:
-            return trace
-        if _trace(model, batch, step, gpu, Runner(stand_in=2)).events == trace.events:
+        if not runner.unread_integers or run(Runner(stand_in=2)).events == trace.events:
             return trace
     except (RuntimeError, IndexError, ValueError) as error:
         if isinstance(error, PredictionError) or not runner.unread_integers:
@@ -136,7 +142,18 @@ def _trace(
             "dropout and transformers' gradient checkpointing. Call model.train() in the loop.",
         )
     is_oblivious = not (mode.read_sizes or runner.used_values or runner.unread_integers)
-    return Trace(tracker.usage.events, tracker.calls, notes, leaves_out, is_oblivious)
+    optimizer = name_optimizers(tracker.optimizers)
+    return Trace(tracker.usage.events, tracker.calls, notes, leaves_out, is_oblivious, optimizer)
+
+
+def name_optimizers(optimizers: Sequence[torch.optim.Optimizer]) -> str:
+    def name(optimizer: torch.optim.Optimizer) -> str:
+        if type(optimizer) is not torch.optim.SGD:
+            return type(optimizer).__name__
+        has_momentum = any(group["momentum"] for group in optimizer.param_groups)
+        return "SGD with momentum" if has_momentum else PLAIN_SGD
+
+    return " and ".join(dict.fromkeys(map(name, optimizers))) or "no optimizer"
 
 
 def _input(values: Values, tensor: Tensor) -> Tensor:

@@ -78,10 +78,12 @@ ARCHITECTURES = {
 }
 
 
-def shard(model, units=None):
-    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+def shard(model, units=None, mesh_shape=None, **options):
+    names = ("replicate", "shard") if mesh_shape else None
+    shape = mesh_shape or (torch.distributed.get_world_size(),)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
     for name in [*unit_names(model, units), ""]:
-        fully_shard(model.get_submodule(name), mesh=mesh)
+        fully_shard(model.get_submodule(name), mesh=mesh, **options)
     return model
 
 
@@ -105,11 +107,11 @@ def steady_peak(usage):
     return min(max(total for total, event in totals if event.step == step) for step in (3, 4))
 
 
-def measure(name, strategy, optimizer_class, accumulate, units=None):
+def measure(name, strategy, optimizer_class, accumulate, options=None):
     """Return this rank's peak in a steady step. DDP rebuilds its buckets in step 2."""
     model, batch = ARCHITECTURES[name]()
     if strategy == "fsdp":
-        optimizer = local = optimizer_class(shard(model, units).parameters())
+        optimizer = local = optimizer_class(shard(model, **options or {}).parameters())
     else:
         optimizer = ZeroRedundancyOptimizer(model.parameters(), optimizer_class, lr=1e-3)
         local = optimizer.optim

@@ -28,19 +28,33 @@ def test_without_a_gpu_there_is_no_verdict_and_no_workspace():
 
 
 @pytest.mark.parametrize(("gpu", "cublas"), [("Tesla T4", 8.125), ("h100", 32)])
-def test_a_gpu_adds_its_workspaces_and_context(gpu, cublas):
+def test_a_gpu_adds_its_workspaces_and_context(gpu, cublas, monkeypatch):
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
     named = predict(64, gpu=gpu)
     kept = [event.nbytes for event in named.events if event.op == "cuBLAS's workspace"]
     assert kept == [cublas * MiB] * 2
-    assert named.fits is True and "It fits" in repr(named)
+    assert named.fits is True and "with SGD without momentum: nvidia-smi" in repr(named)
     assert named.nvidia_smi == named.peak_reserved + named.gpu.context
+
+
+@pytest.mark.parametrize(("version", "at_peak"), [("2.15.0", 2 * 32 + 1), ("2.16.0", 32)])
+def test_pytorch_2_16_frees_the_workspace_of_each_product(version, at_peak, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert predict(64, gpu="H100").by_kind["workspaces"] == at_peak * MiB
+
+
+def test_the_verdict_names_the_optimizer():
+    assert "It fits on the B200 with AdamW:" in repr(
+        predict(64, gpu="B200", optimizer=torch.optim.AdamW)
+    )
 
 
 def test_names_as_nvidia_smi_writes_them():
     names = {"NVIDIA H100 80GB HBM3": "H100", "NVIDIA A100-SXM4-40GB": "A100 40GB", "l40s": "L40S"}
     names |= {"NVIDIA A100 80GB PCIe": "A100 80GB", "NVIDIA GeForce RTX 3090": "RTX 3090"}
     names |= {"Tesla V100-SXM2-16GB": "V100", "Tesla V100-PCIE-32GB": "V100 32GB"}
-    names |= {f"NVIDIA {name}": name for name in ("L4", "A10G", "H200")}
+    names |= {f"NVIDIA {name}": name for name in ("L4", "A10G", "H200", "B200")}
+    names |= {"NVIDIA GeForce RTX 5090": "RTX 5090", "AMD Instinct MI300X": "MI300X"}
     assert {given: find_gpu(given).name for given in names} == names
     with pytest.raises(ValueError, match="must be one of"):
         find_gpu("NVIDIA H100 NVL")  # It has another size.

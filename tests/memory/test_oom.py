@@ -164,3 +164,21 @@ def test_the_last_free_bytes_and_the_contexts_of_other_ranks():
     )
     assert oom.cause == "full" and "7 other processes hold about 540 MiB" in oom.remedy
     assert "other processes hold" not in read_oom(TODAY).remedy
+
+
+ON_8_GIB = (
+    "Tried to allocate 512.00 MiB. GPU 0 has a total capacity of 8.00 GiB of which 0 bytes is "
+    "free. Of the allocated memory {} GiB is allocated by PyTorch, and 1.50 GiB is reserved by "
+    "PyTorch but unallocated. {}"
+)
+
+
+@pytest.mark.parametrize("allocated", [13.98, 7.9])
+def test_a_cache_in_system_ram_is_no_fragmentation(allocated):
+    assert read_oom(ON_8_GIB.format(allocated, "")).cause == "full"
+
+
+def test_expandable_segments_are_not_advised_when_they_are_on():
+    off, on = (read_oom(ON_8_GIB.format(6, end)) for end in ("", "expandable_segments is enabled."))
+    assert off.cause == on.cause == "fragmentation"
+    assert "expandable_segments:True" in off.remedy and "expandable_segments:True" not in on.remedy

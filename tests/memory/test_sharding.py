@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from helpers import launch, memory
 from helpers.memory.strategies.units import unit_names
@@ -23,14 +24,14 @@ from tests.memory.sharded_runs import (
 def errors(cases, world_size):
     ranks = launch(lambda: [measure(*case) for case in cases], world_size=world_size, timeout=600)
     for case, peaks in zip(cases, zip(*ranks, strict=True), strict=True):
-        name, strategy, optimizer, accumulate, *units = case
+        name, strategy, optimizer, accumulate, *options = case
         predicted = memory.predict(
             *ARCHITECTURES[name](),
             strategy=strategy,
             devices=world_size,
             optimizer=optimizer,
             accumulate=accumulate,
-            units=units[0] if units else None,
+            **options[0] if options else {},
         )
         # FSDP's ranks differ only by padding, and by the chance that `steady_peak` describes.
         measured = min(peaks) if strategy == "fsdp" else max(peaks)
@@ -51,8 +52,38 @@ def test_three_architectures_on_real_ranks(strategy, world_size):
 @pytest.mark.slow
 def test_fsdp_with_checkpointing_and_other_units_on_real_ranks():
     cases = [(f"{kind} decoder", "fsdp", SGD, 1) for kind in ("checkpointed", "reentrant")]
-    cases += [("decoder", "fsdp", SGD, 1, units) for units in ([], [Block, "blocks.*.up"])]
+    cases += [
+        ("decoder", "fsdp", SGD, 1, {"units": units}) for units in ([], [Block, "blocks.*.up"])
+    ]
     assert max(map(abs, errors(cases, 2))) < 0.05
+
+
+BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+ALL_BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16)
+OPTIONS = [
+    {"mp_policy": BF16},
+    {"mp_policy": ALL_BF16},
+    {"reshard_after_forward": False},
+    {"reshard_after_forward": True},
+    {"mesh_shape": (2, 2)},
+    {"mesh_shape": (2, 2), "mp_policy": ALL_BF16, "reshard_after_forward": False},
+]
+
+
+@pytest.mark.slow
+def test_fsdps_options_on_real_ranks():
+    names = "perceptron", "checkpointed decoder"
+    cases = [(name, "fsdp", SGD, 1, options) for name in names for options in OPTIONS]
+    assert max(map(abs, errors(cases, 4))) < 0.05
+
+
+def test_a_policy_leaves_autocast_no_weights_to_copy():
+    predict = partial(memory.predict, *perceptron(), strategy="fsdp", devices=8, amp=torch.bfloat16)
+    assert "weight casts" in predict().timeline
+    assert "weight casts" not in predict(mp_policy=BF16).timeline
+    for options in ({"mesh_shape": (2, 2)}, {"reshard_after_forward": 2}, {"mp_policy": "bf16"}):
+        with pytest.raises((ValueError, TypeError), match=next(iter(options))):
+            predict(**options)
 
 
 @pytest.mark.slow

@@ -51,6 +51,19 @@ def test_moves_and_logging_change_nothing(loss, device):
     assert written.by_kind == plain.by_kind
 
 
+def test_cpu_in_a_log_line_leaves_the_device_variable_on_the_gpu():
+    def loss(model, batch):
+        noise = torch.zeros(4096, 256, device=DEVICE) + torch.ones(4096, 256).to(DEVICE)
+        value = model(noise).sum()
+        logged = value.detach().to(DEVICE).to("cpu")
+        back = value.detach().to(device="cpu").to(DEVICE)
+        made = torch.zeros(1, device=torch.device("cpu"))
+        assert back.is_cuda and not (logged.is_cuda or made.is_cuda)
+        return value
+
+    assert memory.predict(classifier(), batch(), loss=loss).by_kind["activations"] >= 4 * MiB
+
+
 def test_the_step_hears_that_it_is_on_a_gpu():
     class InFp32(torch.autograd.Function):
         @staticmethod

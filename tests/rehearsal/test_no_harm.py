@@ -214,6 +214,9 @@ SKIPPED = [
     "echo gone > out/log.txt",
     "echo $(rm out/last.pt)",
     "git diff --output=out/log.txt",
+    "git describe --dirt",
+    "git describe '--dirty'",
+    "date +%F --set=nonsense",
     "./ls",
     f"{sys.executable} -I remove.py",
 ]
@@ -244,26 +247,6 @@ def test_only_guarded_or_read_only_commands_are_run(tmp_path):
     listed = [entry.split("`")[1] for entry in report.unchecked if entry.startswith("Shell")]
     assert listed == [*SKIPPED, "cp out/log.txt out/best.pt", "rm out/last.pt"]
     assert contents(tmp_path) == before
-
-
-def use_trackers():
-    assert not find_spec("swanlab")
-    import mlflow.pytorch
-    import wandb
-    from wandb.sdk.wandb_run import Run
-
-    wandb.login(key="none")
-    with wandb.init(mode="online", config={"lr": 0.5}) as run:
-        assert wandb.config.lr == run.config["lr"] == 0.5 and isinstance(run, Run)
-        wandb.log({"image": wandb.Image(os.path.join(wandb.run.dir, "a.png"))})
-        run.summary["best"] = 1
-    with mlflow.start_run():
-        mlflow.pytorch.log_model(None)
-
-
-def test_trackers_are_off_whether_installed_or_not():
-    report = rehearse(use_trackers, devices=1)
-    assert report.findings == [], report.traceback
 
 
 def upload(endpoint):

@@ -4,11 +4,12 @@ The user's code and its libraries hear that their tensors are on "cuda:0", and w
 there goes to the meta device. PyTorch's own code hears the truth, or it would look for a driver.
 """
 
+import dis
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from types import FrameType, SimpleNamespace
+from functools import cache, partial
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -83,13 +84,25 @@ class MetaAsCuda(TorchFunctionMode):
         if func in _FROM_PYTHON_DATA and args and isinstance(args[0], list | tuple):
             # PyTorch would ask the tensors in a list for their values behind the modes' backs.
             args = tree_map_only(Tensor, lambda t: t.detach().cpu(), args[0]), *args[1:]
-        if kwargs.get("device") is not None and _means_gpu(kwargs["device"], _caller()):
+        if kwargs.get("device") is not None and self._means_gpu(kwargs["device"], _caller()):
             if func in _FROM_PYTHON_DATA:
                 return _from_python_data(func, *args, **kwargs)
             kwargs = {**kwargs, "device": META}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         return func(*args, **kwargs)
+
+    def _means_gpu(self, device: Any, caller: FrameType) -> bool:
+        """On a laptop, the user's `device` variable holds "cpu", and stands for the GPU."""
+        if not str(device).startswith("cpu"):
+            return True
+        code = caller.f_code
+        if is_internal(caller) or "cpu" not in code.co_consts:
+            return not is_internal(caller)
+        if is_library(code.co_filename) or _call_spells_cpu(code, caller.f_lasti):
+            return False
+        self._runner.note("device", 'Assumed: a variable that holds "cpu" stands for the GPU')
+        return True
 
     def _cuda(self, _: Any, __: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         layout = kwargs.get("memory_format", torch.preserve_format)
@@ -107,7 +120,7 @@ class MetaAsCuda(TorchFunctionMode):
         if not isinstance(named, str | int | torch.device):
             return func(tensor, *args, **kwargs)
         kwargs.pop("device", None)
-        if not _means_gpu(named, caller):
+        if not self._means_gpu(named, caller):
             tensor = self._cpu(Tensor.cpu, caller, tensor)
             return func(tensor, _TRUE_DEVICE.__get__(tensor), *args[1:], **kwargs)
         if self._is_on_host(tensor) and len(args) < 4:
@@ -177,14 +190,20 @@ def _is_trusted(frame: FrameType) -> bool:
     )
 
 
-def _means_gpu(device: Any, caller: FrameType) -> bool:
-    """On a laptop, the user's `device` variable holds "cpu", and stands for the GPU.
-
-    The CPU is really meant only where the calling function spells "cpu" out.
-    """
-    if not str(device).startswith("cpu"):
-        return True
-    return not is_internal(caller) and "cpu" not in caller.f_code.co_consts
+@cache
+def _call_spells_cpu(code: CodeType, offset: int) -> bool:
+    """Whether "cpu" is written among the arguments of the call at this place in the bytecode."""
+    before = [step for step in dis.get_instructions(code) if step.offset <= offset]
+    call: Any = before[-1].positions
+    for step in reversed(before):
+        place: Any = step.positions
+        if step.argval == "cpu":
+            return True
+        # The call begins at its `.to`, or else where its source does.
+        starts = (place.lineno, place.col_offset) == (call.lineno, call.col_offset)
+        if step.opname.startswith("LOAD") and (step.argval == "to" or starts):
+            break
+    return False
 
 
 def _from_python_data(func: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from helpers.memory.tensors import Tracker
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import MixedPrecisionPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +21,9 @@ class StepOptions:
     devices: int = 1
     accumulate: int = 1
     units: Any = None
+    mp_policy: "MixedPrecisionPolicy | None" = None
+    reshard_after_forward: bool | None = None
+    mesh_shape: tuple[int, int] | None = None
 
 
 class Strategy:

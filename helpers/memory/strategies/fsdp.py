@@ -1,4 +1,4 @@
-"""FSDP2 (`fully_shard`) with its default settings, on one rank.
+"""FSDP2 (`fully_shard`) on one rank.
 
 The stock class refuses meta parameters and needs a process group. So this module makes the same
 allocations at the same moments, following PyTorch's `_fsdp_param_group.py`. Nothing here loops over
@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from helpers.memory.meta_cuda.backward_hooks import call_after_backward, call_before_backward
 from helpers.memory.meta_cuda.shapes import PredictionError
@@ -35,6 +36,10 @@ class FullyShard(Strategy):
     works_with_loop = False
 
     def prepare(self) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy  # It takes a second to import.
+
+        self.replicas, self.shards = self.step.mesh_shape or (1, self.step.devices)
+        self.policy = self.step.mp_policy or MixedPrecisionPolicy()
         self.names = unit_names(self.model, self.step.units)
         self.units: list[_Unit] = []
         taken: set[nn.Parameter] = set()
@@ -44,7 +49,10 @@ class FullyShard(Strategy):
             taken.update(own)
             self.units.append(_Unit(name, module, {whole: self._shard(whole) for whole in own}))
         for unit in self.units:
+            for whole in unit.shards:  # The shards keep their type, for the optimizer.
+                whole.data = _cast(self.policy.param_dtype, whole.data)
             self._release(unit)
+        self.all_reduced: list[Tensor] = []  # A hybrid mesh keeps these until backward ends.
         self.order: list[_Unit] = []
         # FSDP keeps the last buffer of each kind while the next unit runs, so that they overlap.
         self.last_received: Tensor | None = None
@@ -55,7 +63,7 @@ class FullyShard(Strategy):
         if whole.dim() == 0:
             name = next(name for name, p in self.model.named_parameters() if p is whole)
             raise ValueError(f"fully_shard refuses `{name}`, a scalar. Give it the shape (1,).")
-        rows = -(-len(whole) // self.step.devices)
+        rows = -(-len(whole) // self.shards)
         return nn.Parameter(whole.new_empty(rows, *whole.shape[1:]), whole.requires_grad)
 
     def optimizer_parameters(self) -> list[nn.Parameter]:
@@ -70,10 +78,12 @@ class FullyShard(Strategy):
             unit.module.register_forward_hook(partial(self._after_forward, unit))
 
     def _all_gather(self, unit: _Unit) -> None:
-        if not unit.is_gathered and unit.received is None and self.step.devices > 1:
-            nbytes = sum(shard.nbytes for shard in unit.shards.values()) * self.step.devices
-            unit.received = _buffer(nbytes)
-            self.tracker.count(unit.received, "gathered parameters")
+        if not unit.is_gathered and unit.received is None and self.shards > 1:
+            nbytes = sum(shard.numel() * whole.itemsize for whole, shard in unit.shards.items())
+            is_cast = any(whole.dtype != shard.dtype for whole, shard in unit.shards.items())
+            cast_shards = _buffer(nbytes * is_cast)  # Until they are copied into the output.
+            unit.received = _buffer(nbytes * self.shards)
+            self.tracker.count([cast_shards, unit.received], "gathered parameters")
 
     def _gather(self, unit: _Unit, in_forward: bool) -> None:
         if unit.is_gathered or not unit.shards:
@@ -83,7 +93,7 @@ class FullyShard(Strategy):
             self.last_received = unit.received
         # Autograd has saved the parameters themselves, so FSDP frees and refills their storage.
         for whole, shard in unit.shards.items():
-            whole.untyped_storage().resize_(shard.nbytes * self.step.devices)
+            whole.untyped_storage().resize_(shard.numel() * whole.itemsize * self.shards)
         self.tracker.count(list(unit.shards), "gathered parameters")
         unit.is_gathered, unit.received = True, None
 
@@ -93,24 +103,29 @@ class FullyShard(Strategy):
         unit.is_gathered = False
 
     def _before_forward(self, unit: _Unit, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self.policy.cast_forward_inputs:
+            args, kwargs = _cast(self.policy.param_dtype, (args, kwargs))
         if unit.state == "in backward":  # Activation checkpointing is running it again.
-            return None
+            return args, kwargs
         unit.was_called = True
         self._gather(unit, in_forward=True)
         return call_after_backward((args, kwargs), partial(self._after_unit_backward, unit))
 
-    def _after_forward(self, unit: _Unit, _: nn.Module, args: Any, output: Any) -> None:
+    def _after_forward(self, unit: _Unit, _: nn.Module, args: Any, output: Any) -> Any:
         if unit.state == "in backward":
-            return
+            return _cast(self.policy.output_dtype, output)
         if self.tracker.phase != "backward" and unit.shards:
             unit.calls.append(len(self.order))
             self.order.append(unit)
-            if unit.module is not self.model:  # The root would be needed again at once.
+            reshards = self.step.reshard_after_forward
+            # By default the root stays gathered, since it would be needed again at once.
+            if unit.module is not self.model if reshards is None else reshards:
                 self._release(unit)
         if unit.module is self.model or self.tracker.phase == "backward":
             self.last_received = None
         unit.state = "idle"
         call_before_backward(output, partial(self._before_unit_backward, unit))
+        return _cast(self.policy.output_dtype, output)
 
     def _before_unit_backward(self, unit: _Unit) -> None:
         if unit.state == "in backward":
@@ -133,13 +148,19 @@ class FullyShard(Strategy):
         if not unit.was_called:
             raise _used_outside_forward(unit)
         shards = list(trained.values())
-        self.last_sent = _buffer(sum(shard.nbytes for shard in shards) * self.step.devices)
+        sizes = [shard.numel() for shard in shards]
+        # Before PyTorch 2.15, gradients were by default reduced in the type that they came in.
+        usual = shards[0].dtype if torch.__version__ >= "2.15" else next(iter(trained)).dtype
+        dtype = self.policy.reduce_dtype or usual
+        self.last_sent = _buffer(sum(sizes) * dtype.itemsize * self.shards)
         self.tracker.count(self.last_sent, "gradients")
         for whole in trained:
             whole.grad = None
-        sizes = [shard.numel() for shard in shards]
-        reduced = shards[0].new_empty(sum(sizes))
-        self.tracker.count(reduced, "gradients")
+        received = shards[0].new_empty(sum(sizes), dtype=dtype)
+        reduced = received.to(shards[0].dtype)
+        self.tracker.count([received, reduced], "gradients")
+        if self.replicas > 1:
+            self.all_reduced.append(received)
         for shard, gradient in zip(shards, reduced.split(sizes), strict=True):
             if shard.grad is None:  # Otherwise it is added in place, and `reduced` is released.
                 shard.grad = gradient.view_as(shard).to(shard.dtype)
@@ -151,20 +172,28 @@ class FullyShard(Strategy):
                 self._after_unit_backward(unit)
             unit.state, unit.received, unit.calls, unit.was_called = "idle", None, [], False
         self.order, self.last_sent, self.last_received = [], None, None
+        self.all_reduced.clear()
 
     def notes(self) -> tuple[str, ...]:
         notes = [f"FSDP's units: {describe_units(self.model, self.names)}. `units=` names others."]
         if self.step.accumulate > 1:
             notes.append("Gradients are synced after every batch, so that they stay sharded.")
-        if self.step.amp:
+        if self.step.amp and not self.policy.param_dtype:
             notes.append(
-                "Autocast's 16-bit copies of the weights are not sharded. FSDP's own "
-                "MixedPrecisionPolicy avoids them, and is not modelled here."
+                "Autocast's 16-bit copies of the weights are not sharded. To avoid them, "
+                f"pass mp_policy=MixedPrecisionPolicy(param_dtype={self.step.amp})."
             )
         return tuple(notes)
 
     def leaves_out(self) -> tuple[str, ...]:
         return (*super().leaves_out(), "memory that is reserved only for FSDP's own CUDA streams")
+
+
+def _cast(dtype: torch.dtype | None, value: Any) -> Any:
+    """Cast the floating-point tensors in `value`, as FSDP's policy does."""
+    if dtype is None:
+        return value
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, value)
 
 
 def _buffer(nbytes: int) -> Tensor:

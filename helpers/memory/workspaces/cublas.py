@@ -1,7 +1,10 @@
 """Matrix products. The rules follow PyTorch's CublasHandlePool.cpp and Blas.cpp."""
 
+import os
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from helpers.memory.allocator import MiB
 from helpers.memory.calls import Layout
@@ -13,8 +16,12 @@ def product(timeline: Timeline, *args: Any) -> None:
     for factor in [arg for arg in args if isinstance(arg, Layout)][-2:]:
         if not _has_dense_rows_or_columns(factor):
             timeline.hold(factor.nbytes)
-    # Each thread has its own handle and workspace, and backward runs in a thread of its own.
     nbytes = 32 * MiB if timeline.gpu.capability >= (9, 0) else 8 * MiB + 128 * 1024
+    # From PyTorch 2.16 on, each product allocates its workspace and frees it (pytorch#194311).
+    if torch.__version__ >= "2.16" and os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") != "1":
+        timeline.hold(nbytes, "cuBLAS's workspace")
+        return
+    # Each thread has its own handle and workspace, and backward runs in a thread of its own.
     timeline.keep(("cuBLAS", timeline.call.phase == "backward"), nbytes, "cuBLAS's workspace")
     if timeline.call.name == "addmm":
         timeline.keep("cuBLASLt", MiB, "cuBLASLt's workspace")
