@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from helpers.cli._reports import check_destination
+from helpers.cli._reports import check_destination, write_report
 
 HELP = "say where the time of a training step went, from torch.profiler's traces"
 
@@ -13,12 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", metavar="FILE", type=Path, help="also write the report here")
     add("--figure", metavar="FILE", type=Path, help="draw the timeline into this new .png file")
-    add("traces", metavar="TRACE", nargs="+", help="a .json or .json.gz file, or a folder of them")
+    add("traces", metavar="TRACE", nargs="+", help="a .json, .gz or .zst file, or a folder of them")
 
 
 def run(options: argparse.Namespace) -> int:
     if options.json:
-        check_destination(options.json)
+        check_destination(options.json, "trace")
     if options.figure and (options.figure.exists() or options.figure.suffix != ".png"):
         raise ValueError(f"--figure needs a .png name that is not in use, and not {options.figure}")
     from helpers.timing import read_trace
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     report = read_trace(options.traces)
     print(report)
     if options.json:
-        options.json.write_text(report.to_json() + "\n", "utf-8")
+        write_report(options.json, report.to_json())
     if options.figure:
         from helpers.views import steps
 

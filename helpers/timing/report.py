@@ -58,11 +58,21 @@ class Report:
 
     @property
     def bottleneck(self) -> str:
-        """One of "compute", "communication", "loader" and "cpu"."""
-        parts = self.parts
-        if parts["compute"] >= MOSTLY * sum(parts.values()):
+        """One of "compute", "communication", "slow rank", "uneven ranks", "loader" and "cpu"."""
+        # A slow rank's extra compute is lost time too, so go by the rank that computes least.
+        if min(rank.compute for rank in self.ranks) >= MOSTLY * sum(self.parts.values()):
             return "compute"
-        return max(_LOSSES, key=parts.__getitem__)
+        losses = self._losses()
+        largest = max(losses, key=losses.__getitem__)
+        if largest != "waiting":
+            return largest
+        return "uneven ranks" if self.slow_rank is None else "slow rank"
+
+    def _losses(self) -> dict[str, float]:
+        """Split the lost seconds by cause. Waiting for a rank is no fault of the link."""
+        losses = {name: seconds for name, seconds in self.parts.items() if name in _LOSSES}
+        losses["communication"] -= self.waiting * (1 - 1 / len(self.ranks))
+        return losses | {"waiting": self.waiting}
 
     @property
     def slow_rank(self) -> int | None:
@@ -99,11 +109,8 @@ class Report:
     @property
     def findings(self) -> list[Finding]:
         """One for each cause that takes a tenth of the step or more, the largest first."""
-        losses = self.parts
-        # Waiting for a rank is no fault of the link, so it gets a finding of its own.
-        losses["communication"] -= self.waiting * (1 - 1 / len(self.ranks))
-        causes = [(losses[name], *cause) for name, cause in _LOSSES.items()]
-        causes.append((self.waiting, *self._describe_waiting()))
+        described = _LOSSES | {"waiting": self._describe_waiting()}
+        causes = [(seconds, *described[name]) for name, seconds in self._losses().items()]
         findings = []
         for seconds, code, seen, fix in sorted(causes, reverse=True):
             if self._is_worth_fixing(seconds):
@@ -143,15 +150,15 @@ class Report:
             times = "".join(f"{1000 * getattr(rank, name):12.1f} ms" for name in TIMES)
             lines.append(f"{rank.rank:6}{rank.steps:7}{times}")
         note = (
-            f"These are means, measured on {counted(len(self.ranks), 'rank')}. Exposed is "
+            f"These are means, {'measured' if self.profiled else 'simulated'} on "
+            f"{counted(len(self.ranks), 'rank')}. Exposed is "
             f"communication with no compute beside it. Compute takes {parts['compute'] / step:.0%} "
-            f"of a step, and the rest is lost. {self._gain(step - parts['compute'])} "
-            f"Lesson {LESSON} explains these times. "
+            f"of a step. Lesson {LESSON} explains these times. "
         )
         if self.profiled:
             note += "The profiler itself slows the CPU's side, so a GPU idles more while it runs."
         else:
-            note += "The speeds of the GPU and of the link were supplied, by sleeping."
+            note += "The GPU, the link and the clock were simulated."
         lines += ["", indented(note), *describe_findings(self.findings, self.unchecked)]
         return "\n".join(lines)
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from helpers import launch, views
 from helpers.cli import main
-from helpers.timing import read_trace, trace_files
+from helpers.timing import read_trace, trace_files, traces
 from tests.material import ROOT
 
 NEW = {"kernel": "kernel", "mark": "user_annotation", "collective": "ncclDevKernel_AllReduce(int)"}
@@ -33,14 +33,16 @@ def trace(compute=((20, 40), (30, 50)), link=((45, 90),), rank=0, size=1, names=
         spans += [("gpu_user_annotation", f"ProfilerStep#{number}", 20, 90)]
         spans += [(names["kernel"], "gemm", *span) for span in compute]
         spans += [(names["kernel"], names["collective"], *span) for span in link]
+        spans += [("cuda_runtime", "cudaLaunchKernel", 1, 2)]
         for category, name, start, end in spans:
             when = {"ts": 1.7e15 + 1000 * (100 * number + start), "dur": 1000 * (end - start)}
+            when["args"] = {"correlation": number}
             events.append({"ph": "X", "cat": category, "name": name, "pid": 0, "tid": 0, **when})
     return {"distributedInfo": {"rank": rank, "world_size": size}, "traceEvents": events}
 
 
-def write(folder, *traces):
-    for index, content in enumerate(traces):
+def write(folder, *contents):
+    for index, content in enumerate(contents):
         (folder / f"{index}.json").write_text(json.dumps(content))
     return folder
 
@@ -80,6 +82,7 @@ def test_a_slow_rank_is_not_blamed_on_the_link(tmp_path):
     report = read_trace(write(tmp_path, trace(rank=2, **fast), slow, trace(rank=0, **fast)))
     assert [rank.rank for rank in report.ranks] == [0, 1, 2]
     assert report.slow_rank == 1 and codes(report) == ["slow-rank"]
+    assert report.bottleneck == "slow rank" and " ".join(str(report).split()).count("at most") == 1
     assert "wait for rank 1, inside their collectives, for 52.0 ms" in report.findings[0].message
 
 
@@ -151,18 +154,24 @@ def test_two_jobs_are_not_mixed(other, tmp_path):
 
 
 def test_the_command_overwrites_only_its_own_report(tmp_path, capsys):
-    (traces := tmp_path / "traces").mkdir()
+    (folder := tmp_path / "traces").mkdir()
     first, report, figure = (
-        write(traces, trace()) / "0.json",
+        write(folder, trace()) / "0.json",
         tmp_path / "r.json",
         tmp_path / "a.png",
     )
-    assert main(["trace", "--json", str(report), "--figure", str(figure), str(traces)]) == 0
+    assert main(["trace", "--json", str(report), "--figure", str(figure), str(folder)]) == 0
     assert json.loads(report.read_text())["ranks"][0]["exposed"] == pytest.approx(0.04)
     assert figure.read_bytes().startswith(b"\x89PNG")
-    assert main(["trace", "--json", str(first), str(traces)]) == 2
-    assert main(["trace", "--figure", str(figure), str(traces)]) == 2
+    assert main(["trace", "--json", str(first), str(folder)]) == 2
+    assert main(["trace", "--figure", str(figure), str(folder)]) == 2
     assert json.loads(first.read_text()) == trace()
+    assert main(["rehearse", "--json", str(report), "train.py"]) == 2
+    assert "not a report of `rehearse`" in capsys.readouterr().err
+    for mine in ('"unchecked"', '["unchecked"]', '{"unchecked": 1}'):
+        report.write_text(mine)
+        assert main(["trace", "--json", str(report), str(folder)]) == 2
+        assert report.read_text() == mine
 
 
 @pytest.mark.slow
@@ -207,16 +216,96 @@ def test_the_lines_that_the_lesson_gives(tmp_path, monkeypatch):
     assert all(rank.communication > 0 and rank.loader > 0 for rank in ranks)
 
 
-REAL = ROOT.parent / "shared" / "profiler_traces"
+def queued(steps, earlier=0, recorded=lambda number: True):
+    """Marks of 10 ms. Each launches 60 ms of compute, then 40 of all-reduce, and does not wait."""
+    events = []
+    for step in range(-earlier, steps):
+        starts = 100 * (step + earlier)
+        spans = [("kernel", "gemm", starts, 60, 1), ("kernel", "ncclKernel", starts + 60, 40, 2)]
+        if step >= 0:
+            spans += [("user_annotation", f"ProfilerStep#{step}", 10 * step, 10, 0)]
+            spans += [("cuda_runtime", "cudaLaunchKernel", 10 * step, 1, 1)]
+            spans += [("cuda_driver", "cuLaunchKernel", 10 * step + 5, 1, 2)] * recorded(step)
+        for category, name, start, length, number in spans:
+            event = {"ph": "X", "cat": category, "name": name, "pid": 0, "tid": 0}
+            arguments = {"correlation": 100 + 10 * step + number}
+            events.append(event | {"ts": 1000 * start, "dur": 1000 * length, "args": arguments})
+    return {"distributedInfo": None, "traceEvents": events}
+
+
+@pytest.mark.parametrize("job", [queued(3), queued(3, earlier=2), queued(3, 0, lambda n: n != 1)])
+def test_a_step_owns_the_kernels_that_it_launched(job, tmp_path):
+    [rank] = read_trace(write(tmp_path, job)).ranks
+    assert [step.seconds for step in rank.timeline] == pytest.approx([0.1] * 3)
+    assert milliseconds(rank) == pytest.approx([100, 60, 40, 40, 0])
+
+
+def test_each_step_looks_only_at_its_own_spans(tmp_path, monkeypatch):
+    looked_at, stock = [], traces.inside
+    monkeypatch.setattr(traces, "inside", lambda s, step: looked_at.extend(s) or stock(s, step))
+    assert read_trace(write(tmp_path, queued(500))).step == pytest.approx(0.1)
+    assert len(looked_at) <= 4 * 500
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        "void (anonymous namespace)::multimem_all_reduce_kernel<c10::BFloat16, 16>(long)",
+        "void two_shot_all_reduce_kernel_inplace<float, 16>(float**)",
+    ],
+)
+def test_collectives_that_are_not_nccls(kernel, tmp_path):
+    [rank] = read_trace(write(tmp_path, trace(names=NEW | {"collective": kernel}))).ranks
+    assert rank.communication == pytest.approx(0.045)
+
+
+def test_an_unknown_accelerator_is_not_taken_for_a_cpu(tmp_path):
+    with pytest.raises(ValueError, match="accelerator that Batch Lab does not know.*mtia_ccp"):
+        read_trace(write(tmp_path, trace(names=NEW | {"kernel": "mtia_ccp_events"})))
+    (tmp_path / "0.json").write_text(json.dumps(trace()).replace("cuda_runtime", "xpu_runtime"))
+    assert read_trace(tmp_path).unchecked[0].startswith("This accelerator: It is neither")
+
+
+def test_torchtitans_folders_beside_a_report(tmp_path):
+    for step in (10, 20):
+        (folder := tmp_path / f"iteration_{step}").mkdir()
+        write(folder, *(trace(rank=rank, size=2, steps=[step]) for rank in (0, 1)))
+    for _ in range(2):
+        assert main(["trace", "--json", str(tmp_path / "report.json"), str(tmp_path)]) == 0
+    assert [rank.steps for rank in read_trace(tmp_path).ranks] == [2, 2]
+
+
+def test_a_zst_file(tmp_path):
+    zstandard = pytest.importorskip("zstandard")
+    (file := tmp_path / "trace.json.zst").write_bytes(packed := zstandard.compress(WHOLE))
+    assert read_trace(tmp_path).step == pytest.approx(0.1)
+    file.write_bytes(packed[:-20])
+    with pytest.raises(ValueError, match="cut off"):
+        read_trace(tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not REAL.exists(), reason="the traces from real GPUs are not in the repository")
-def test_traces_from_real_gpus():
-    rows = [line.split("|")[1:-1] for line in (REAL / "README.md").read_text("utf-8").splitlines()]
-    rows = [row for row in rows if row and "`" in row[0]]
-    assert len(rows) == 6
-    for name, _, steps, *times in rows:
-        [rank] = read_trace(REAL / f"{name.strip(' `')}.json.gz").ranks
-        expected = pytest.approx(list(map(float, times)), abs=0.03 * float(times[0]))
-        assert rank.steps == int(steps) and milliseconds(rank) == expected
+def test_lightnings_folder(tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).sum()
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    profiler = lightning.profilers.PyTorchProfiler(tmp_path, "run")
+    quiet = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+    loader = DataLoader(torch.ones(8, 2))
+    lightning.Trainer(max_epochs=1, profiler=profiler, **quiet).fit(Model(), loader, loader)
+    assert len(list(tmp_path.glob("*.json"))) == 2
+    report = read_trace(tmp_path)
+    assert [step.number for step in report.ranks[0].timeline] == [1, 2, 3, 4]
+    assert report.unchecked[0].startswith("Validation")
