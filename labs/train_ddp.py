@@ -11,7 +11,6 @@ lesson 04, add: --epochs 5 --lr 0.01 --base-batch 16 --warm-up 2 --cut-at 4
 
 import argparse
 import contextlib
-import itertools
 import math
 import os
 import random
@@ -155,52 +154,48 @@ def seed_for(*place: int) -> int:
     return random.Random(str(place)).getrandbits(32)
 
 
-class Epoch(Dataset[Sample]):
-    """The samples in one epoch's order, which does not depend on the number of ranks.
+class Seeded(Dataset[Sample]):
+    """Gives a sample's random augmentations the same seed in any rank and any loader worker."""
 
-    Positions past the end fill up the last step. They repeat samples, with targets that do not
-    count. So every sample counts once, and BatchNorm never gets a last batch of one.
-    """
-
-    def __init__(self, data: Dataset[Sample], seed: int, number: int) -> None:
-        self.data, self.seed, self.number = data, seed, number
-        shuffler = torch.Generator().manual_seed(seed + number)
-        self.order = torch.randperm(len(cast(Sized, data)), generator=shuffler).tolist()
+    def __init__(self, data: Dataset[Sample], seed: int) -> None:
+        self.data, self.seed, self.epoch = data, seed, 0
 
     def __len__(self) -> int:
-        return len(self.order)
+        return len(cast(Sized, self.data))
 
-    def __getitem__(self, position: int) -> Sample:
-        # For random augmentations, in any loader worker. If yours use NumPy, seed that here too.
-        random.seed(seed := seed_for(self.seed, self.number, position))
+    def __getitem__(self, index: int) -> Sample:
+        random.seed(
+            seed := seed_for(self.seed, self.epoch, index)
+        )  # If you use NumPy, seed it too.
         torch.default_generator.manual_seed(seed)
-        inputs, targets = self.data[self.order[position % len(self)]]
-        targets = torch.as_tensor(targets)
-        return inputs, targets if position < len(self) else torch.full_like(targets, PADDING)
+        return self.data[index]
 
 
 def steps_of(
-    epoch: Epoch, samples_done: int, options: argparse.Namespace
+    data: Seeded, epoch: int, samples_done: int, options: argparse.Namespace
 ) -> Iterator[list[tuple[int, Sample]]]:
     """Yield this rank's micro-batches for each step that is left, each with a seed for dropout.
 
-    The ranks take the epoch's micro-batches in turn. So a micro-batch has the same samples and the
+    This replaces DistributedSampler, which cannot start in the middle of an epoch. All ranks
+    shuffle alike, and take the micro-batches in turn. So a micro-batch has the same samples and the
     same seed on any number of ranks.
     """
-    size, rank, ranks = options.per_device_batch, dist.get_rank(), dist.get_world_size()
-    steps = math.ceil((len(epoch) - samples_done) / global_batch(options))
-    starts = range(samples_done, samples_done + steps * global_batch(options), size)[rank::ranks]
-    loader = DataLoader(
-        epoch,
-        size,
-        sampler=[start + offset for start in starts for offset in range(size)],
-        num_workers=options.workers,
-        pin_memory=options.device.type == "cuda",  # So that copying to the GPU need not wait.
-    )
-    seeds = (seed_for(epoch.seed, epoch.number, start, size) for start in starts)
-    batches = zip(seeds, loader, strict=True)
-    while step := list(itertools.islice(batches, options.accumulate)):
-        yield step
+    data.epoch, shuffler = epoch, torch.Generator().manual_seed(options.seed + epoch)
+    order, size = torch.randperm(len(data), generator=shuffler).tolist(), options.per_device_batch
+    steps = math.ceil((len(order) - samples_done) / global_batch(options))
+    starts = range(samples_done, samples_done + steps * global_batch(options), size)
+    starts = starts[dist.get_rank() :: dist.get_world_size()]
+    # The last step is filled up with repeats, so that BatchNorm never gets a batch of one sample.
+    indices = [order[(start + offset) % len(order)] for start in starts for offset in range(size)]
+    on_gpu = options.device.type == "cuda"  # From pinned memory, a copy to the GPU need not wait.
+    loader = DataLoader(data, size, sampler=indices, num_workers=options.workers, pin_memory=on_gpu)
+    step = []
+    for number, (inputs, targets) in enumerate(loader):
+        targets[max(0, len(order) - starts[number]) :] = PADDING  # The repeats do not count.
+        step.append((seed_for(options.seed, epoch, starts[number], size), (inputs, targets)))
+        if len(step) == options.accumulate:
+            yield step
+            step = []
 
 
 def train_step(
@@ -296,25 +291,24 @@ def train(options: argparse.Namespace) -> None:
     scaler = torch.amp.GradScaler(options.device.type, enabled=options.amp == "fp16")
     parts = {"model": module, "optimizer": optimizer, "scaler": scaler}
     epochs_done, samples = resume(parts, options)
-    model = DistributedDataParallel(module)
+    model, data = DistributedDataParallel(module), Seeded(train_data, options.seed)
 
     done = f"{epochs_done} epochs{f' and {samples} samples' if samples else ''} done"
     report(f"{dist.get_world_size()} ranks, global batch {global_batch(options)}, {done}")
-    for number in range(epochs_done, options.epochs):
-        start = learning_rate(number, options)
-        report(f"learning rate {start:g} at the start of epoch {number + 1}")
-        epoch = Epoch(train_data, options.seed, number)
+    for epoch in range(epochs_done, options.epochs):
+        start = learning_rate(epoch, options)
+        report(f"learning rate {start:g} at the start of epoch {epoch + 1}")
         model.train()
-        for steps, step in enumerate(steps_of(epoch, samples, options), 1):
+        for steps, step in enumerate(steps_of(data, epoch, samples, options), 1):
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate(number + samples / len(epoch), options)
+                group["lr"] = learning_rate(epoch + samples / len(data), options)
             train_step(model, step, optimizer, scaler, options)
-            samples = min(samples + global_batch(options), len(epoch))
+            samples = min(samples + global_batch(options), len(data))
             if options.save_every and steps % options.save_every == 0:
-                save(parts, number, samples, options)
+                save(parts, epoch, samples, options)
         right, total = evaluate(module, validation_data, options)
-        report(f"epoch {number + 1}: {right} of {total} right")
-        save(parts, number + 1, samples := 0, options)
+        report(f"epoch {epoch + 1}: {right} of {total} right")
+        save(parts, epoch + 1, samples := 0, options)
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, DistributedSampler
 
 from helpers.labbook.exercises import Answer, exercise
-from helpers.labbook.exercises.ddp import Rank, run_ddp
+from helpers.labbook.exercises.ddp import DIVIDED_TWICE, Rank, run_ddp
 from helpers.labbook.exercises.oracles import pick, trained, weights
 from helpers.labbook.judging import Case
 
@@ -158,6 +158,7 @@ def train_ddp(answer: Answer) -> None:
             "The global batch is the same, so keep the learning rate.": one_device(
                 batch, lr=0.1 * ranks
             ),
+            DIVIDED_TWICE: one_device(batch, lr=0.1 / ranks),
             "Each rank trained on all the samples. Does the loader have a sampler?": one_device(
                 batch // ranks
             ),
@@ -217,8 +218,9 @@ def train_shuffled(answer: Answer) -> None:
             raise case.wrong(f"{problem}.", draw=partial(_draw_shares, panels, problem))
         _require_agreement(case, results)
         steps = [step.flatten() for epoch in epochs for step in epoch.split(batch, dim=1)]
-        expected = trained(model, [(x[step], y[step]) for step in steps])
-        case.expect(results[0].weights, expected, "the weights")
+        after = partial(trained, model, [(x[step], y[step]) for step in steps])
+        known = {DIVIDED_TWICE: after(lr=0.1 / ranks)}
+        case.expect(results[0].weights, after(), "the weights", known=known)
 
 
 @exercise(

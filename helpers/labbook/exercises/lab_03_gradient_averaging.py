@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from helpers.labbook.exercises import Answer, exercise
-from helpers.labbook.exercises.ddp import Rank, run_ddp
+from helpers.labbook.exercises.ddp import DIVIDED_TWICE, MULTIPLIED, Rank, run_ddp
 from helpers.labbook.exercises.oracles import (
     gradients,
     my_chunk,
@@ -57,7 +57,7 @@ def average_gradients(answer: Answer) -> None:
         own = one_device_gradient(model, x[:2], y[:2])[trainable]
         for name in frozen:
             model.get_parameter(name).requires_grad_(False)
-        known = {
+        known: dict[str, Any] = {
             "That is the sum. Divide it by the world size, in place.": expected * ranks,
             "That is still rank 0's own gradient. Change .grad itself, not a copy.": own,
             "That is rank 0's own gradient, divided. Add the others' first.": own / ranks,
@@ -89,7 +89,7 @@ def token_loss(answer: Answer) -> None:
         parts += [rows[real] for rows, real in zip(x.chunk(ranks), mask.chunk(ranks), strict=True)]
         expected, padded, *own = (one_device_gradient(model, p, 0 * p[:, :1]) for p in parts)
         real = mask.double().mean()
-        known = {
+        known: dict[str, Any] = {
             "Each rank took its own mean, so ranks count equally, not tokens.": sum(own) / ranks,
             "Too small by the world size: DDP divides by it once more.": expected / ranks,
             "The padding was counted.": padded,
@@ -97,6 +97,7 @@ def token_loss(answer: Answer) -> None:
             "The padding's losses were added in. Apply the mask.": padded / real,
         }
         outcome = run_ddp(case, ranks, model, (x, mask), partial(step, case))[0]
+        known = outcome.seen_mistakes(outcome.gradients) | known
         case.expect(outcome.gradients, expected, "the gradient", known=known)
 
 
@@ -112,7 +113,7 @@ def accumulate(answer: Answer) -> None:
         return len(backward_passes)
 
     for count, ranks, case in [
-        (2, 2, Case("2 batches on each of 2 ranks")),
+        (3, 2, Case("3 batches on each of 2 ranks")),
         (1, 2, Case("1 batch on each of 2 ranks")),
         (5, 3, Case("more batches and ranks", hidden=True)),
     ]:
@@ -120,12 +121,15 @@ def accumulate(answer: Answer) -> None:
         model, x, y = nn.Linear(2, 1), torch.randn(samples, 2), torch.randn(samples, 1)
         expected = one_device_gradient(model, x, y)
         own = one_device_gradient(model, x[: 2 * count], y[: 2 * count])
-        known = {
+        known: dict[str, Any] = {
             "The batches' gradients were added, not averaged.": expected * count,
+            DIVIDED_TWICE: expected / ranks,
+            MULTIPLIED: expected * ranks,
             "Nothing was averaged. The last batch must be outside no_sync.": own,
         }
         outcome = run_ddp(case, ranks, model, (x, y), step)[0]
         case.require(outcome.gradients is not None, "There is no gradient. Call backward().")
+        known = outcome.seen_mistakes(outcome.gradients) | known
         case.expect(outcome.gradients, expected, "the gradient", known=known)
         case.require(outcome.value == count, _ONE_BACKWARD_EACH)
         case.require(torch.equal(outcome.weights, weights(model)), _NO_STEP)
@@ -159,9 +163,18 @@ def train_step(answer: Answer) -> None:
     for ranks, case in [(2, Case("two steps on 2 ranks")), (3, Case("more ranks", hidden=True))]:
         model, x, y = _WithLoss(2, 1), torch.randn(2 * ranks, 2), torch.randn(2 * ranks, 1)
         expected, alone = trained(model, [(x, y)] * 2), trained(model, [(x[:2], y[:2])] * 2)
-        known = {"Rank 0 trained on its own samples alone. Nothing was averaged.": alone}
+        known: dict[str, Any] = {
+            "Rank 0 trained on its own samples alone. Nothing was averaged.": alone,
+            DIVIDED_TWICE: trained(model, [(x, y)] * 2, lr=0.1 / ranks),
+            MULTIPLIED: trained(model, [(x, y)] * 2, lr=0.1 * ranks),
+        }
         for rank, outcome in enumerate(run_ddp(case, ranks, model, (x, y), two_steps)):
-            case.expect(outcome.weights, expected, f"rank {rank}'s weights", known=known)
+            case.expect(
+                outcome.weights,
+                expected,
+                f"rank {rank}'s weights",
+                known=outcome.seen_mistakes(outcome.weights) | known,
+            )
 
 
 @exercise(
@@ -188,7 +201,7 @@ def accumulate_tokens(answer: Answer) -> None:
         y = torch.where(real, torch.randint(5, real.shape), -100)
         dividing_by = partial(_token_gradient, model, x, y)
         expected = dividing_by(tokens.sum())
-        known = {
+        known: dict[str, Any] = {
             "Each batch has the same weight, however few tokens it has. Count the tokens of\n"
             "the whole step.": dividing_by(tokens.sum(0) * count),
             "Each rank has the same weight. Count the tokens of all ranks.": dividing_by(
@@ -202,6 +215,7 @@ def accumulate_tokens(answer: Answer) -> None:
         }
         outcome = run_ddp(case, ranks, model, (x, y), step)[0]
         case.require(outcome.gradients is not None, "There is no gradient. Call backward().")
+        known = outcome.seen_mistakes(outcome.gradients) | known
         case.expect(outcome.gradients, expected, "the gradient", known=known)
         backward_passes, averages = outcome.value
         case.require(backward_passes == count, _ONE_BACKWARD_EACH)

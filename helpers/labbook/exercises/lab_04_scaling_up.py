@@ -105,3 +105,54 @@ def summed_step(answer: Answer) -> None:
 
     compare(Case("two steps on 2 ranks, with weight decay"), 10, 2)
     compare(Case("more ranks", hidden=True), 12, 3)
+
+
+@exercise(
+    "Start with one GPU's samples in a step: noise_scale // gpus, but at least hides_link.",
+    "The per-device batch is as much of that as fits. The rest is accumulation.",
+    "The learning rate grows with min(global batch, noise_scale). Count steps in global batches.",
+)
+def plan_job(answer: Answer) -> None:
+    def compare(recipe: dict[str, Any], cluster: dict[str, int], hidden: bool = False) -> None:
+        gpus, noise_scale = cluster["gpus"], recipe["noise_scale"]
+
+        def plan(share: int, lr_batch: int = 0, step_batch: int = 0) -> dict[str, float]:
+            per_device = min(share, cluster["fits"])
+            steps = len(range(0, recipe["samples"], step_batch or share * gpus))
+            lr_batch = lr_batch or min(share * gpus, noise_scale)
+            return {
+                "per_device_batch": per_device,
+                "accumulate": share // per_device,
+                "lr": recipe["lr"] * lr_batch / recipe["batch"],
+                "warm_up_steps": recipe["warm_up_epochs"] * steps,
+            }
+
+        share = max(noise_scale // gpus, cluster["hides_link"])
+        one_pass = min(share, cluster["fits"]) * gpus
+        known = {
+            "Accumulation counts towards the global batch, and so towards the learning rate.": plan(
+                share, lr_batch=min(one_pass, noise_scale)
+            ),
+            "Those are micro-batches. The warm-up counts optimizer steps.": plan(
+                share, step_batch=one_pass
+            ),
+            "Above the noise scale, the learning rate must stop growing.": plan(
+                share, lr_batch=share * gpus
+            ),
+            "That per-device batch does not hide the link. A larger one takes no longer.": plan(
+                max(1, noise_scale // gpus)
+            ),
+            "That per-device batch does not fit. Accumulate.": plan(share)
+            | {"per_device_batch": share, "accumulate": 1},
+        }
+        case = Case("another job" if hidden else f"{recipe} on {cluster}", hidden=hidden)
+        case.expect(case.run(answer, dict(recipe), dict(cluster)), plan(share), known=known)
+
+    recipe = {"samples": 50_000, "batch": 32, "lr": 0.01, "warm_up_epochs": 2, "noise_scale": 1024}
+    for gpus in (16, 4, 128):
+        compare(recipe, {"gpus": gpus, "fits": 64, "hides_link": 16})
+    for _ in range(30):
+        recipe = {"samples": pick(9000, 900_000), "batch": 2 ** pick(2, 6), "lr": pick(1, 50) / 100}
+        recipe |= {"warm_up_epochs": pick(1, 5), "noise_scale": 2 ** pick(7, 13)}
+        cluster = {"gpus": 2 ** pick(0, 8), "fits": 2 ** pick(4, 8), "hides_link": 2 ** pick(0, 4)}
+        compare(recipe, cluster, hidden=True)

@@ -13,6 +13,22 @@ from helpers.labbook.judging import Case, calls_to
 from helpers.workers.collectives import record_collectives
 
 
+def _wrong_statistics(parts: list[Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+    """Map each usual mistake to the mean and the variance that it gives for the ranks' samples."""
+    x, counts = torch.cat(parts), torch.tensor([float(len(part)) for part in parts])
+    means = torch.stack([part.mean(0) for part in parts])
+    variances = torch.stack([part.var(0, correction=0) for part in parts])
+    mean, within = x.mean(0), counts @ variances / len(x)
+    unweighted = "Ranks with more samples must count for more"
+    return {
+        "Averaging the variances misses the spread between the ranks.": (mean, within),
+        f"{unweighted}.": (means.mean(0), variances.mean(0) + means.var(0, correction=0)),
+        f"{unweighted}, in the mean too.": (means.mean(0), (x - means.mean(0)).square().mean(0)),
+        f"{unweighted}, in the variance too.": (mean, (variances + (means - mean) ** 2).mean(0)),
+        "Divide by the number of samples, not by one less.": (mean, x.var(0)),
+    }
+
+
 @exercise(
     "The mean is the average of the ranks' means, each weighted by its number of samples.",
     "The variance has two parts: the spread within each rank, and the spread of their means.",
@@ -24,13 +40,8 @@ def merge_statistics(answer: Answer) -> None:
         means = torch.stack([part.mean() for part in x.split(sizes)])
         variances = torch.stack([part.var(correction=0) for part in x.split(sizes)])
         mean, variance = x.double().mean().item(), x.double().var(correction=0).item()
-        within = (counts * variances).sum().item() / len(x)
-        unweighted = means.mean().item(), (variances.mean() + means.var(correction=0)).item()
-        known = {
-            "Averaging the variances misses the spread between the ranks.": (mean, within),
-            "Ranks with more samples must count for more.": unweighted,
-            "Divide by the number of samples, not by one less.": (mean, x.var().item()),
-        }
+        wrong = _wrong_statistics(list(x.split(sizes)))
+        known = {text: [value.item() for value in pair] for text, pair in wrong.items()}
         case.expect(case.run(answer, counts, means, variances), (mean, variance), known=known)
 
     for sizes in ([2, 2], [2, 6], [3, 1, 5, 4]):
@@ -64,6 +75,8 @@ def synced_forward(answer: Answer) -> None:
             "Each rank used its own statistics.": [norm(part) for part in parts],
             "BatchNorm adds 1e-5 to the variance.": list(norm(x, eps=1e-30).split(sizes)),
         }
+        for text, (mean, variance) in _wrong_statistics(parts).items():
+            known[text] = list(((x - mean) / (variance + 1e-5).sqrt()).split(sizes))
         outputs, sent = zip(*case.launch(partial(work, case, parts), len(sizes)), strict=True)
         # E[x²] - E[x]² is a right formula, and in float32 it loses about three more digits.
         case.expect(outputs, expected, known=known, tolerance=1e-3, draw=partial(_draw, expected))

@@ -108,6 +108,8 @@ def clipped_step(answer: Answer) -> None:
             "The scaled gradient was clipped, and then divided by the scale.": (
                 _clipped(scale * gradient, limit) / scale
             ),
+            "Each value was clipped alone, as clip_grad_value_ does. That changes the gradient's\n"
+            "direction. Use clip_grad_norm_.": gradient.clamp(-limit, limit),
             "Nothing was clipped. Clip the unscaled gradient, whatever the scale is.": gradient,
         }
         step, expected = weights(model) - outcome.weights, _clipped(gradient, limit)

@@ -15,9 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import Dataset
 
 from helpers.emulation.cpu_as_cuda import cpu_as_cuda
+from helpers.emulation.cuda_tensors import names_a_gpu
 from helpers.labbook.exercises import Answer, exercise
 from helpers.labbook.exercises.ddp import Rank, run_ddp
 from helpers.labbook.exercises.oracles import trained, weights
@@ -25,7 +27,7 @@ from helpers.labbook.exercises.replicas import CpuWatcher
 from helpers.labbook.judging import Case, calls_to
 
 _GENERATORS = "PyTorch's generator", "Python's `random`", "`np.random`"
-_GPUS_IN_A_MACHINE = 2
+_GPUS_IN_A_MACHINE, _MOST_RANKS = 2, 256
 _COLLECTIVES = "all_reduce", "reduce", "broadcast", "all_gather"
 
 
@@ -62,16 +64,38 @@ def seed_epoch(answer: Answer) -> None:
                         draw != other_seed[epoch][index],
                         f"Another seed gives the same numbers from {generator}. Use `seed`.",
                     )
+    case = Case(f"{_MOST_RANKS} ranks", hidden=True)
+    [repeat] = case.launch(partial(_repeat_in_a_large_job, answer), 1)
+    case.require(not repeat, repeat)
+
+
+def _repeat_in_a_large_job(answer: Answer) -> str:
+    """Play each rank of a job that is too large to start. Describe the first repeat, if any."""
+    seen: dict[tuple[str, float], tuple[int, int]] = {}
+    for rank in range(_MOST_RANKS):
+        variables = {"RANK": rank, "WORLD_SIZE": _MOST_RANKS, "LOCAL_RANK": rank % 8}
+        with (
+            patch.dict(os.environ, {name: str(value) for name, value in variables.items()}),
+            # dist.get_rank and dist.get_world_size ask these, however they were imported.
+            patch.object(dist.ProcessGroup, "rank", return_value=rank),
+            patch.object(dist.ProcessGroup, "size", return_value=_MOST_RANKS),
+        ):
+            for epoch in range(2):
+                for draw in zip(_GENERATORS, _draws(answer, 0, epoch), strict=True):
+                    if (earlier := seen.setdefault(draw, (rank, epoch))) != (rank, epoch):
+                        return _describe_repeat(draw[0], earlier, (rank, epoch))
+    return ""
+
+
+def _draws(answer: Answer, seed: int, epoch: int) -> tuple[float, ...]:
+    answer(seed, epoch)
+    return torch.rand((), dtype=torch.float64).item(), random.random(), np.random.random()
 
 
 def _draws_after_seeding(answer: Answer, epochs: int) -> list[dict[int, tuple[float, ...]]]:
     """Draw from each generator in each epoch: in order, backwards, and with another seed."""
     _spread_over_machines()
-
-    def draws(seed: int, epoch: int) -> tuple[float, ...]:
-        answer(seed, epoch)
-        return torch.rand((), dtype=torch.float64).item(), random.random(), np.random.random()
-
+    draws = partial(_draws, answer)
     first = {epoch: draws(0, epoch) for epoch in range(epochs)}
     with patch("builtins.hash", partial(_hash_in_another_process, hash)):
         resumed = {epoch: draws(0, epoch) for epoch in reversed(range(epochs))}
@@ -176,7 +200,28 @@ class _Job:
     reads: list[int] = field(default_factory=list)
     saved_at: set[int] = field(default_factory=set)  # The steps taken before each save.
     sent_from_cpu: bool = False
+    used_another_gpu: bool = False
     weights: Tensor = field(default_factory=lambda: torch.empty(0))
+
+
+class _GpusUsed(TorchFunctionMode):
+    """Collects the number of each GPU that a tensor is moved to or made on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers: set[int] = set()
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        places = [kwargs.get("device")]
+        if func in (Tensor.to, Tensor.cuda):
+            places += args[1:2]
+        if func is Tensor.cuda and not any(map(names_a_gpu, places)):
+            places = ["cuda"]
+        for place in filter(names_a_gpu, places):
+            number = place if isinstance(place, int) else torch.device(place).index
+            self.numbers.add(torch.cuda.current_device() if number is None else number)
+        return func(*args, **kwargs)
 
 
 @exercise(
@@ -211,6 +256,7 @@ def train_job(answer: Answer) -> None:
 
 def _watch_job(answer: Answer, model: nn.Module, data: _Zeros, epochs: int, path: str) -> _Job:
     _spread_over_machines()
+    torch.manual_seed(0)  # As the script does that calls it, to make the same model on every rank.
     job = _Job(reads=data.reads)
 
     def note_noise(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -229,6 +275,7 @@ def _watch_job(answer: Answer, model: nn.Module, data: _Zeros, epochs: int, path
         register_optimizer_step_pre_hook(note_learning_rate),
         cpu_as_cuda(_GPUS_IN_A_MACHINE),
         CpuWatcher() as watcher,
+        _GpusUsed() as gpus,
         patch("torch.save", partial(save, torch.save)),
         ExitStack() as stack,
     ):
@@ -237,6 +284,7 @@ def _watch_job(answer: Answer, model: nn.Module, data: _Zeros, epochs: int, path
         ]
         answer(model, data, epochs, path)
     job.sent_from_cpu, job.weights = any(map(any, from_cpu)), weights(model)
+    job.used_another_gpu = bool(gpus.numbers - {dist.get_rank() % _GPUS_IN_A_MACHINE})
     return job
 
 
@@ -247,6 +295,10 @@ def _require_the_same_task(case: Case, jobs: list[_Job], samples: int, epochs: i
         reads == sorted(epochs * list(range(samples))) and all(job.noise for job in jobs),
         "The ranks must still train `model` on each sample once in each epoch.\n"
         "Keep the sampler, with the same seed on every rank.",
+    )
+    case.require(
+        jobs[0].reads != epochs * jobs[0].reads[: len(jobs[0].reads) // epochs],
+        "Every epoch has the same order. Keep sampler.set_epoch(epoch).",
     )
     case.require(all(any(noise) for noise in jobs[0].noise), "Keep the noise on the inputs.")
     case.require(
@@ -270,6 +322,11 @@ def _faults_of(jobs: list[_Job]) -> list[str]:
     if any(job.sent_from_cpu for job in jobs):
         faults.append(
             "A collective gets a tensor that is on the CPU. nccl refuses that: use .cuda()."
+        )
+    if any(job.used_another_gpu for job in jobs):
+        faults.append(
+            "A rank puts a tensor on a GPU that is not its own. Its GPU is LOCAL_RANK:\n"
+            "not 0, and on a second machine not dist.get_rank() either."
         )
     return faults
 

@@ -3,12 +3,14 @@ from collections.abc import Callable
 from functools import cache, partial
 from itertools import accumulate
 from numbers import Real
+from traceback import extract_tb
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import parameters_to_vector
 
@@ -279,7 +281,21 @@ def _accumulate(
     with memory.track() as usage, record_collectives() as log:
         model: Any = copy.deepcopy(original)  # In the block, so that its parameters are counted.
         model[0].register_forward_pre_hook(lambda *_: forward_starts.append(len(usage.events)))
-        answer(model, mesh, batches)
+        try:
+            answer(model, mesh, batches)
+        except Exception as error:
+            # PyTorch's own error speaks of meshes, and not of the order.
+            in_fully_shard = any(f.name == "fully_shard" for f in extract_tb(error.__traceback__))
+            if (
+                in_fully_shard
+                and isinstance(model, FSDPModule)
+                and not isinstance(model[0], FSDPModule)
+            ):
+                raise Wrong(
+                    "The root was sharded first, so it has taken the blocks' parameters too.\n"
+                    "Call fully_shard on each block, and only then on the whole model."
+                ) from None
+            raise
     if not forward_starts:
         raise Wrong("The model was never called.")
     totals = list(accumulate(event.nbytes for event in usage.events))

@@ -1,6 +1,6 @@
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from numbers import Integral
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from helpers.labbook.exercises import Answer, exercise
@@ -70,14 +71,38 @@ def backward_seconds(answer: Answer) -> None:
         compare(_random_parts(8), _random_link(), hidden=True)
 
 
-def buckets_of(layers: Sequence[Part], cap: int) -> list[Part]:
-    """Fill buckets in the order given. As in DDP, one is closed when it has reached the cap."""
+def buckets_of(layers: Sequence[Part], cap: int, early: bool = False) -> list[Part]:
+    """Fill buckets in the order given. As in DDP, one is closed when it has reached the cap.
+
+    With `early`, it is closed before a layer that would take it past the cap, which is a mistake.
+    """
     buckets: list[Part] = []
     for seconds, nbytes in layers:
-        if buckets and buckets[-1][1] < cap:
+        if buckets and (buckets[-1][1] + nbytes <= cap if early else buckets[-1][1] < cap):
             seconds, nbytes = seconds + buckets[-1][0], nbytes + buckets.pop()[1]
         buckets.append((seconds, nbytes))
     return buckets
+
+
+_CAPS = [1000 * 2**power for power in range(10)]
+Filling = Callable[[Sequence[Part], int], list[Part]]  # Layers in forward order and a cap.
+_WRONG_FILLINGS: dict[str, Filling] = {
+    "Yours would be the best in forward order, but backward starts at the last layer.": buckets_of,
+    "You close a bucket too early. Add the layer first, and then compare with the cap.": (
+        lambda layers, cap: buckets_of(layers[::-1], cap, early=True)
+    ),
+    "A bucket with exactly `cap` bytes is closed too.": (
+        lambda layers, cap: buckets_of(layers[::-1], cap + 1)
+    ),
+    "The last bucket is sent too, even if it never fills.": (
+        lambda layers, cap: [part for part in buckets_of(layers[::-1], cap) if part[1] >= cap]
+    ),
+}
+
+
+def _is_best(cap: int, fill: Filling, layers: list[Part], link: dict[str, Any]) -> bool:
+    times = {each: _step(fill(layers, each), link) for each in _CAPS}
+    return math.isclose(times[cap], min(times.values()))
 
 
 @exercise(
@@ -86,31 +111,30 @@ def buckets_of(layers: Sequence[Part], cap: int) -> list[Part]:
     "if it has `cap` bytes or more. Do not lose the last one.",
 )
 def best_cap(answer: Answer) -> None:
-    def compare(layers: list[Part], link: dict[str, Any], hidden: bool = False) -> None:
-        caps = [1000 * 2**power for power in range(10)]
-        text = "other layers" if hidden else f"layers={layers}, {link}, and caps of 1000, 2000, ..."
-        case = Case(text, hidden=hidden)
-        got = case.run(answer, list(layers), list(caps), dict(link))
-        case.require(isinstance(got, Integral) and got in caps, "Return one of the caps.")
-        times = {cap: _step(buckets_of(layers[::-1], cap), link) for cap in caps}
-        if math.isclose(times[got], min(times.values())):
-            return
-        forward = {cap: _step(buckets_of(layers, cap), link) for cap in caps}
-        raise case.wrong(
-            "Another cap is faster than yours.",
-            ""
-            if hidden
-            else f"Yours takes {times[got]:.4g} s, the best {min(times.values()):.4g}.",
-            "Yours would be the best in forward order, but backward starts at the last layer."
-            if math.isclose(forward[got], min(forward.values()))
-            else "",
-        )
-
     link = {"ranks": 4, "latency": 0.02, "bandwidth": 1e6}
-    compare([(0.02, 10_000)] * 12, link)
-    compare([(0.1, 1000), (0.1, 1000), (0.01, 60_000)], link)
-    for _ in range(60):
-        compare(_random_parts(20), _random_link(), hidden=True)
+    shown = [[(0.02, 10_000)] * 12, [(0.1, 1000), (0.1, 1000), (0.01, 60_000)]]
+    jobs = [
+        (Case(f"layers={part}, {link}, and caps of 1000, 2000, ..."), part, link) for part in shown
+    ]
+    jobs += [
+        (Case("other layers", hidden=True), _random_parts(20), _random_link()) for _ in range(60)
+    ]
+    chosen = []
+    for case, layers, link in jobs:
+        chosen.append(got := case.run(answer, list(layers), list(_CAPS), dict(link)))
+        case.require(isinstance(got, Integral) and got in _CAPS, "Return one of the caps.")
+
+    for (case, layers, link), got in zip(jobs, chosen, strict=True):
+        times = {cap: _step(buckets_of(layers[::-1], cap), link) for cap in _CAPS}
+        if not math.isclose(times[got], best := min(times.values())):
+            # One cap fits many mistakes by chance, so a mistake must explain all the answers.
+            mistakes = [
+                text
+                for text, fill in _WRONG_FILLINGS.items()
+                if all(_is_best(cap, fill, *job[1:]) for job, cap in zip(jobs, chosen, strict=True))
+            ]
+            figures = "" if case.hidden else f"Yours takes {times[got]:.4g} s, the best {best:.4g}."
+            raise case.wrong("Another cap is faster than yours.", figures, *mistakes)
 
 
 _LOOK_AGAIN = {
@@ -192,6 +216,23 @@ def fast_loader(answer: Answer) -> None:
         compare(pick(1, 64), pick(1, 20) / 1000, 0.1009, hidden=True)
 
 
+class _ValueReads(TorchDispatchMode):
+    """Notes how many backward passes came before each operation that gives Python a value.
+
+    PyTorch tags those, so this sees `.item()`, `if tensor:`, `float(tensor)` and `torch.equal`.
+    """
+
+    def __init__(self, passes: list[Any]) -> None:
+        super().__init__()
+        self.passes = passes
+        self.after: list[int] = []
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.data_dependent_output in func.tags:
+            self.after.append(len(self.passes))
+        return func(*args, **kwargs or {})
+
+
 @exercise(
     "Count the collectives in one step. Only two are needed: DDP's, and one for the log.",
     "Run all micro-batches but the last under `model.no_sync()`, and add up `loss.detach()`.",
@@ -203,8 +244,9 @@ def quiet_accumulate(answer: Answer) -> None:
         with calls_to(torch.Tensor, "backward") as passes, ExitStack() as stack:
             reads = [
                 stack.enter_context(calls_to(torch.Tensor, name, lambda _: len(passes)))
-                for name in ("item", "tolist", "cpu", "numpy", "__float__")
+                for name in ("tolist", "cpu", "numpy", "__repr__")
             ]
+            reads.append(stack.enter_context(_ValueReads(passes)).after)
             value = answer(rank.model, batches)
         return value, [len(passes), *(done for calls in reads for done in calls)]
 

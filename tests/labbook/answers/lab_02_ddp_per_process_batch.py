@@ -137,6 +137,15 @@ WRONG = {
         ([("dist.all_reduce(right)", "__import__('helpers').launch(print)")], "launch"),
     ],
     "train_ddp": [
+        (
+            [
+                (
+                    "F.mse_loss(model(x), y).backward()",
+                    "(F.mse_loss(model(x), y) / dist.get_world_size()).backward()",
+                )
+            ],
+            "divides the gradients by it already",
+        ),
         ([(" // dist.get_world_size()", "")], "global_batch × world size"),
         ([("model = DDP(model)", "")], "different weights"),
         ([(", shuffle=False", "")], "were shuffled"),
@@ -169,6 +178,15 @@ WRONG = {
         ),
     ],
     "train_shuffled": [
+        (
+            [
+                (
+                    "F.mse_loss(model(x), y).backward()",
+                    "(F.mse_loss(model(x), y) / dist.get_world_size()).backward()",
+                )
+            ],
+            "divides the gradients by it already",
+        ),
         ([("set_epoch(epoch)", "set_epoch(epoch + 9 * dist.get_rank())")], "shares overlap"),
         ([("set_epoch(epoch)", "set_epoch(epochs)")], "same order"),
         ([("set_epoch(epoch)", "set_epoch(epoch % 3)")], "not shown"),

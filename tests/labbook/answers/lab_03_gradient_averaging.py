@@ -97,6 +97,15 @@ WRONG = {
         ),
     ],
     "token_loss": [
+        (
+            [
+                (
+                    "return losses[mask].sum() * dist.get_world_size() / count",
+                    "dist.all_reduce(total := losses[mask].sum())\n    return total / count",
+                )
+            ],
+            "went through all_reduce",
+        ),
         ("token_loss = lambda losses, mask: losses[mask].mean()", "own mean"),
         ([(" * dist.get_world_size()", "")], "Too small by the world size"),
         ([("mask.sum()", "torch.tensor(mask.numel())")], "real tokens alone"),
@@ -110,6 +119,10 @@ WRONG = {
         ("token_loss = lambda losses, mask: losses.exp().mul_(mask).sum()", "inplace operation"),
     ],
     "accumulate": [
+        (
+            [("/ len(batches))", "/ len(batches) / dist.get_world_size())")],
+            "divides the gradients by it already",
+        ),
         ([(" / len(batches)", "")], "added, not averaged"),
         ([("model.no_sync()", "torch.enable_grad()")], "all_reduce calls"),
         (
@@ -126,6 +139,23 @@ WRONG = {
         ([("### END SOLUTION", "dist.barrier()")], "only in one all_reduce"),
     ],
     "train_step": [
+        (
+            [
+                (
+                    "loss.backward()",
+                    "dist.all_reduce(loss); (loss / dist.get_world_size()).backward()",
+                )
+            ],
+            "went through all_reduce",
+        ),
+        (
+            [("loss.backward()", "(loss / dist.get_world_size()).backward()")],
+            "divides the gradients by it already",
+        ),
+        (
+            [("loss.backward()", "(loss * dist.get_world_size()).backward()")],
+            "multiplied by the world size",
+        ),
         ([("model(x), y)", "model(x), y) / dist.get_world_size()")], "weights"),
         ([("F.mse_loss(model(x)", "F.mse_loss(model.module(x)")], "Nothing was averaged"),
         ([("optimizer.zero_grad()", "pass")], "weights"),

@@ -1,4 +1,7 @@
 RIGHT = {
+    "plan_job": [
+        [("share // per_device_batch", "share / per_device_batch"), ("// cluster", "/ cluster")]
+    ],
     "port_recipe": [
         [
             (
@@ -25,6 +28,17 @@ RIGHT = {
 }
 
 WRONG = {
+    "plan_job": [
+        (
+            [("min(global_batch, recipe", "min(per_device_batch * cluster['gpus'], recipe")],
+            "Accumulation counts",
+        ),
+        ([("/ global_batch)", "/ per_device_batch / cluster['gpus'])")], "counts optimizer steps"),
+        ([('min(global_batch, recipe["noise_scale"])', "global_batch")], "stop growing"),
+        ([('cluster["hides_link"]', "1")], "does not hide the link"),
+        ([('min(share, cluster["fits"])', "share")], "does not fit"),
+        ([('cluster["fits"]', "64")], "not shown"),
+    ],
     "port_recipe": [
         ([('recipe["lr"] * devices', 'recipe["lr"]')], "learning rate must grow"),
         ([('"per_device_batch"] * devices', '"per_device_batch"]')], "one device's steps"),

@@ -67,6 +67,24 @@ WRONG = {
         ),
     ],
     "synced_forward": [
+        (
+            [
+                (
+                    "(squares / count - mean**2 +",
+                    "((squares / count - mean**2) * count / (count - 1) +",
+                )
+            ],
+            "one less",
+        ),
+        (
+            [
+                (
+                    "torch.ones_like(x).sum(0), x.sum(0), x.square().sum(0)",
+                    "torch.ones_like(x[0]), x.mean(0), x.square().mean(0)",
+                )
+            ],
+            "count for more",
+        ),
         ([("dist.all_reduce(totals)", "")], "its own statistics"),
         (
             [

@@ -74,7 +74,7 @@ def clipped_step(model, optimizer, scaler, x, y, max_norm):
         ),
         ([("scaler.step(optimizer)", "optimizer.step()")], "should be skipped"),
         ([("scaler.update()", "")], "RuntimeError"),
-        ([("clip_grad_norm_", "clip_grad_value_")], "the step"),
+        ([("clip_grad_norm_", "clip_grad_value_")], "Use clip_grad_norm_"),
         ([("optimizer.zero_grad()", "pass")], "not shown"),
         ([("scaler.unscale_(optimizer)", "max_norm *= 256")], "whatever the scale is"),
     ],

@@ -48,6 +48,8 @@ RIGHT = {
 
 WRONG = {
     "seed_epoch": [
+        ([("dist.get_world_size()", "10")], "Use the world size"),
+        ([("dist.get_world_size()", "100")], "256 ranks"),
         ([(MINE, "seed + epoch")], "must depend on dist.get_rank()"),
         ([(MINE, "seed + dist.get_rank()")], "must depend on the epoch"),
         ([(MINE, "seed + epoch + dist.get_rank()")], "Use the world size"),
@@ -73,6 +75,27 @@ WRONG = {
         (LOOK_AT_GRADIENTS.replace("    optimizer.zero", "        optimizer.zero"), "returned"),
     ],
     "train_job": [
+        ([("torch.tensor(total).cuda()", 'torch.tensor(total).to("cuda:0")')], "not its own"),
+        (
+            [("torch.tensor(total).cuda()", "torch.tensor(total).to(dist.get_rank())")],
+            "not its own",
+        ),
+        (
+            [
+                (
+                    "torch.tensor(total).cuda()",
+                    'torch.tensor(total, device=f"cuda:{dist.get_rank()}")',
+                )
+            ],
+            "not its own",
+        ),
+        ([("torch.tensor(total).cuda()", "torch.tensor(total).cuda(0)")], "not its own"),
+        ([("torch.cuda.set_device(gpu)", "")], "not its own"),
+        ([("sampler.set_epoch(epoch)", "")], "Keep sampler.set_epoch"),
+        (
+            [("torch.manual_seed(epoch * dist.get_world_size() + dist.get_rank())", "")],
+            "Two ranks add the same noise",
+        ),
         (
             [(JOB_SEED, "torch.manual_seed(epoch + dist.get_rank())")],
             "Two ranks add the same noise",

@@ -86,6 +86,15 @@ WRONG = {
         ([("return None", 'return "fsdp", 1, share')], "Nothing fits"),
     ],
     "accumulate_sharded": [
+        (
+            [
+                (
+                    "    for block in model:\n        fully_shard(block, mesh=mesh)\n    fully_shard(model, mesh=mesh)\n",
+                    "    fully_shard(model, mesh=mesh)\n    for block in model:\n        fully_shard(block, mesh=mesh)\n",
+                )
+            ],
+            "root was sharded first",
+        ),
         ([(BLOCKS, "")], "unit is too large"),
         ([(LOOP, SYNC_OFF)], "their sync is off"),
         (

@@ -33,8 +33,17 @@ WRONG = {
         ([('2 * (link["ranks"] - 1) / link["ranks"]', "1.5")], "not shown"),
     ],
     "best_cap": [
+        (
+            [
+                (
+                    "            seconds, nbytes = seconds + layer_seconds",
+                    "            if nbytes and nbytes + layer_bytes > cap:\n                full.append((seconds, nbytes))\n                seconds = nbytes = 0\n            seconds, nbytes = seconds + layer_seconds",
+                )
+            ],
+            "too early",
+        ),
         ([("reversed(layers)", "layers")], "backward starts at the last layer"),
-        ([("full + [(seconds, nbytes)] if nbytes else full", "full")], "Another cap is faster"),
+        ([("full + [(seconds, nbytes)] if nbytes else full", "full")], "never fills"),
         ("best_cap = lambda layers, caps, link: caps[0]", "Another cap is faster"),
         ("best_cap = lambda *_: 30_000", "one of the caps"),
     ],
@@ -64,6 +73,42 @@ WRONG = {
         ([("dataset, per_device_batch, num", "dataset, 1, num")], "per-device batch"),
     ],
     "quiet_accumulate": [
+        (
+            [
+                (
+                    "total = total + loss.detach()",
+                    "total = total + loss.detach()\n        if torch.isnan(loss): break",
+                )
+            ],
+            "waits for the GPU",
+        ),
+        (
+            [
+                (
+                    "total = total + loss.detach()",
+                    "total = total + loss.detach()\n        assert loss < 1e9",
+                )
+            ],
+            "waits for the GPU",
+        ),
+        (
+            [
+                (
+                    "total = total + loss.detach()",
+                    "total = total + loss.detach()\n        print(loss)",
+                )
+            ],
+            "waits for the GPU",
+        ),
+        (
+            [
+                (
+                    "total = total + loss.detach()",
+                    "total = total + loss.detach()\n        torch.equal(loss, loss)",
+                )
+            ],
+            "waits for the GPU",
+        ),
         ([("model.no_sync()", "nullcontext()")], "Two are enough"),
         ([("loss.detach()", "torch.tensor(loss.item())")], "waits for the GPU"),
         ([(" / dist.get_world_size()", "")], "sum over the ranks"),
