@@ -10,15 +10,24 @@ from sphinx.application import Sphinx
 sys.path.append(str(Path(__file__).with_name("_site")))
 from cells import site_anchor  # noqa: E402
 
-# OWNER/NAME on GitHub, for the Colab buttons. GitHub Actions sets this variable. Elsewhere, pass
-# `-D repository=OWNER/NAME`. With neither, the site has no such buttons.
+# OWNER/NAME on GitHub, for the links to the repository and to Colab. GitHub Actions sets this
+# variable. Elsewhere, pass `-D repository=OWNER/NAME`. With neither, the site has no such links.
 repository = os.environ.get("GITHUB_REPOSITORY", "")
+_BRAND_USES = "primary", "content", "visited"
 
 project = html_title = "Batch Lab"
 html_show_copyright = html_copy_source = False
 html_theme = "furo"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.githubpages"]
-extensions += ["colab", "explorers", "front_page", "notebook_pages", "slides", "tables"]
+extensions += ["copies", "explorers", "front_page", "notebook_pages", "slides", "symptoms"]
+html_theme_options = {
+    "light_css_variables": {f"color-brand-{use}": "#332288" for use in _BRAND_USES},
+    "dark_css_variables": {f"color-brand-{use}": "#b5aaff" for use in _BRAND_USES},
+    "top_of_page_buttons": [],
+}
+html_logo = html_favicon = "_site/static/logo.svg"
+html_css_files = ["pages.css", "tables.css"]
+html_js_files = ["enlarge.js", "tables.js"]
 html_static_path = ["_site/static"]
 templates_path = ["_site/templates"]
 root_doc = "README"

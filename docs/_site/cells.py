@@ -9,6 +9,15 @@ from nbformat import NotebookNode
 from sphinx.application import Sphinx
 
 RELATIVE_LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)(?:#([^)\s]*))?\)")  # The file, and the anchor.
+# Sentences and lines that make sense only where the reader can run and edit the notebook.
+_NOTEBOOK_ONLY = re.compile(
+    r"(?m)(?:^|(?<=[.?!] ))(?:[^.?!\n]*(?:Shift\+Enter|double-click)|Run the next cell to get"
+    r"|Run the cell, and|Run it like any other|Save the notebook"
+    r"|Then write the code, run its)[^.?!\n]*\. ?"
+    r"|, and run (?:both|this section's) cells again"
+    r"|^\*My (?:prediction|explanation):\* \.\.\."
+    r"|^(?:# NBVAL_\w+|views\.require_cell_above\().*\n"
+)
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -26,6 +35,11 @@ def lessons(app: Sphinx) -> list[str]:
 
 def read(app: Sphinx, page: str) -> NotebookNode:
     return nbformat.read(Path(app.srcdir, f"{page}.ipynb"), 4)
+
+
+def for_readers(source: str) -> str:
+    """Return a cell's text or code as a page or a slide shows it."""
+    return _NOTEBOOK_ONLY.sub("", source)
 
 
 def root_from(page: str) -> str:

@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import cells
 from needed import needed_code
@@ -104,10 +105,22 @@ def _draw_outdated(app: Sphinx, *_: object) -> list[str]:
     return list(jobs)
 
 
+def _drawn(app: Sphinx, lesson: str) -> dict[str, Any]:
+    return json.loads(Path(app.outdir, _folder(lesson), "states.json").read_text("utf-8"))
+
+
+def _first_state(drawn: dict[str, Any]) -> dict[str, Any]:
+    return drawn["states"][",".join(map(str, drawn["start"]))]
+
+
+def first_picture(app: Sphinx, lesson: str) -> str:
+    """The path of the picture that a lesson's explorer starts with, from the site's top folder."""
+    return f"{_folder(lesson)}/{_first_state(_drawn(app, lesson))['file']}"
+
+
 def explorer_html(app: Sphinx, lesson: str, page: str) -> str:
     """A lesson's explorer, for `page`. This is its first picture, and explorer.js adds the rest."""
-    drawn = json.loads(Path(app.outdir, _folder(lesson), "states.json").read_text("utf-8"))
-    first = drawn["states"][",".join(map(str, drawn["start"]))]
+    first = _first_state(drawn := _drawn(app, lesson))
     folder = f"{cells.root_from(page)}{_folder(lesson)}/"
     data = json.dumps(drawn | {"folder": folder}).replace("<", "\\u003c")  # No "</script>" in it.
     return (

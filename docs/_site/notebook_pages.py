@@ -1,19 +1,16 @@
 """A Sphinx extension: a notebook's page gets its buttons, and a lesson's its live explorer."""
 
-import shutil
-from pathlib import Path
-
 import cells
 import nbformat
-from colab import colab_address
+from copies import Repository, download_name, repository_of
 from explorers import explorer_html
 from slides import slides_page
 from sphinx.application import Sphinx
 
 
-def buttons(page: str, colab: str | None) -> str:
-    links = [f'<a href="{colab}">Open in Colab</a>'] if colab else []
-    links.append(f'<a href="{Path(page).name}.ipynb" download>Download</a>')
+def buttons(page: str, repository: Repository | None) -> str:
+    links = [f'<a href="{repository.colab(page)}">Open in Colab</a>'] if repository else []
+    links.append(f'<a href="{download_name(page)}" download>Download</a>')
     if cells.is_lesson(page):
         links.append(f'<a href="{cells.root_from(page)}{slides_page(page)}.html">Slides</a>')
     return f'<p class="buttons">{" ".join(links)}</p>'
@@ -24,25 +21,24 @@ def _adapt(app: Sphinx, page: str, source: list[str]) -> None:
         return
     notebook = nbformat.reads(source[0], 4)
     title, _, rest = notebook.cells[0].source.partition("\n")
-    notebook.cells[0].source = f"{title}\n\n{buttons(page, colab_address(app, page))}\n\n{rest}"
+    notebook.cells[0].source = f"{title}\n\n{buttons(page, repository_of(app))}\n\n{rest}"
     if cells.is_lesson(page):
         live = nbformat.v4.new_output("display_data", {"text/html": explorer_html(app, page, page)})
         notebook.cells[cells.explorer_index(notebook)].outputs = [live]
+        imports = next(cell for cell in notebook.cells if cell.cell_type == "code")
+        imports.metadata |= {
+            "tags": ["hide-input"],
+            "mystnb": {"code_prompt_show": "Show the imports"},
+        }
     for cell in notebook.cells:
+        cell.source = cells.for_readers(cell.source)
+        if kinds := cells.tags(cell) & {"predict", "point", "try-it"}:  # pages.css styles these.
+            cell.source = f'<div class="{kinds.pop()}">\n\n{cell.source}\n\n</div>'
         for output in cell.get("outputs", []):
             if "text/html" in (data := output.get("data", {})):
                 data.pop("image/png", None)  # The HTML has the same picture, with its alt text.
     source[0] = nbformat.writes(notebook)
 
 
-def _copy_downloads(app: Sphinx, error: Exception | None) -> None:
-    if error is None:
-        for page in filter(cells.is_notebook, app.env.found_docs):
-            shutil.copyfile(Path(app.srcdir, f"{page}.ipynb"), Path(app.outdir, f"{page}.ipynb"))
-
-
 def setup(app: Sphinx) -> None:
-    app.add_css_file("pages.css")
-    app.add_js_file("enlarge.js")
     app.connect("source-read", _adapt)
-    app.connect("build-finished", _copy_downloads)

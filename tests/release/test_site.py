@@ -18,6 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 from helpers import views
 from helpers.labbook.notebook_files import parse_notebook
 from tests.material import ELECTIVES, LESSONS, ROOT
+from tests.release.queries import AMBIGUOUS, DESCRIBED, NO_SYMPTOM, PASTED
 
 REPOSITORY = "example/course"
 COLAB = f"https://colab.research.google.com/github/{REPOSITORY}/blob/gh-pages/"
@@ -74,7 +75,7 @@ def test_the_site_is_whole_and_needs_no_network(site):
     for lesson in LESSONS + ELECTIVES:
         html = pages[page_of(site, lesson)]
         assert "This is a saved figure" not in html
-        for image in re.findall("<img[^>]*>", html):
+        for image in re.findall("<img[^>]*>", html.partition("<article")[2]):
             assert re.search(r'alt="[^"]* [^"]*"', image), f"a figure in {lesson} has no alt text"
     assert "01_dataparallel_chunking.html#when-the-batch" in pages[site / "docs/questions.html"]
     for name in "memory.predict", "timing.read_trace", "timing.slow_hardware", "timing.RankTimes":
@@ -90,40 +91,58 @@ def test_the_site_is_whole_and_needs_no_network(site):
             assert (page.parent / unquote(re.split("[#?]", link)[0])).is_file(), (page, link)
 
 
-@pytest.mark.parametrize(
-    ("pasted", "in_row"),
-    [
-        ("RuntimeError: CUDA out of memory. Tried to allocate 20.00 MiB", "Paste the message"),
-        (
-            "ValueError: Expected more than 1 value per channel when training, got input size "
-            "torch.Size([1, 512, 1, 1])",
-            "drop_last",
-        ),
-        ("AttributeError: 'DataParallel' object has no attribute 'generate'", "wrapper"),
-        ("TypeError: Net.forward() missing 2 required positional arguments: 'x'", "by position"),
-        (
-            "[rank1]:[E1225 10:00:00.1 ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog caught "
-            "collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE)",
-            "never calls",
-        ),
-        ("StopIteration: Caught StopIteration in replica 0 on device 0.", "no parameters"),
-        ("RuntimeError: Error(s) in loading state_dict for ResNet:", "saved from the wrapper"),
-        ("RuntimeError: CUDA error: out of memory", "outside PyTorch"),
-        ("RuntimeError: [pair.cc:534] Connection closed by peer [127.0.0.1]:53", "Another rank"),
-        ("RuntimeError: No backend type associated with device type cpu", "Under nccl"),
-        ("Parameter indices which did not receive grad for rank 1: 4 5", "got no gradient"),
-    ],
-)
-def test_a_pasted_error_line_finds_its_row(site, phone, pasted, in_row):
-    phone.goto(f"{(site / 'search.html').as_uri()}?q={quote(pasted)}")
-    phone.locator("ul.search li a").first.click()
-    expect(phone.locator("tr:target")).to_contain_text(in_row)
+def search(site, page, query):
+    page.goto(f"{(site / 'search.html').as_uri()}?q={quote(query)}")
+    expect(page.locator(".search-summary")).to_contain_text(re.compile("finished|did not match"))
+    return page.locator("ul.search li")
+
+
+@pytest.fixture(scope="module")
+def rows_for(site, browser):
+    """Return a function that gives the text of the symptoms that a query finds, in order."""
+    search(site, page := browser.new_page(), "batch")
+    script = "query => findSymptoms(query).map(row => `${row.title} ${row.summary}`)"
+    return lambda query: page.evaluate(script, query)
+
+
+@pytest.mark.parametrize("query", PASTED | DESCRIBED)
+def test_a_query_finds_its_row_first(rows_for, query):
+    found = rows_for(query)
+    assert found and (PASTED | DESCRIBED)[query] in found[0], found
+
+
+@pytest.mark.parametrize("query", AMBIGUOUS)
+def test_a_query_that_fits_several_rows_shows_the_likely_one(rows_for, query):
+    assert any(AMBIGUOUS[query] in row for row in rows_for(query)[:3]), rows_for(query)
+
+
+@pytest.mark.parametrize("query", NO_SYMPTOM)
+def test_a_query_about_something_else_finds_no_row(rows_for, query):
+    assert rows_for(query) == []
+
+
+def test_every_row_is_found_by_its_own_words(site, desktop):
+    search(site, desktop, "batch")
+    missed = "SYMPTOMS.filter(row => !findSymptoms(row.title).some(r => r.anchor == row.anchor))"
+    assert desktop.evaluate("SYMPTOMS.length") > 100 and desktop.evaluate(missed) == []
+
+
+def test_the_first_result_leads_to_its_row(site, phone):
+    search(site, phone, "training hangs at the end of an epoch").first.get_by_role("link").click()
+    expect(phone.locator("tr:target")).to_contain_text("different numbers of batches")
     expect(phone.locator("tr:target")).to_be_in_viewport()
 
 
-def test_an_error_that_has_no_row_finds_none(site, phone):
-    phone.goto(f"{(site / 'search.html').as_uri()}?q={quote('KeyError: no such thing as zyx')}")
-    expect(phone.locator(".search-summary")).to_contain_text("did not match")
+def test_a_page_comes_before_a_row_that_has_few_of_the_words(site, phone):
+    results = search(site, phone, "grade a class")
+    expect(results.first).not_to_have_class("kind-symptom")
+    expect(results.last).to_have_class("kind-symptom")
+
+
+def test_an_empty_search_points_to_the_symptoms(site, phone):
+    expect(search(site, phone, "KeyError: no such thing as zyx")).to_have_count(0)
+    phone.locator(".search-advice a").click()
+    expect(phone.locator("h1")).to_contain_text("Symptoms")
 
 
 def test_no_table_or_output_is_wider_than_a_phone(site, phone):
@@ -186,8 +205,48 @@ def test_each_control_moves_and_the_answer_can_be_seen(site, phone, lesson):
         expect_state(phone, drawn, positions)
 
 
-def test_a_tap_on_the_front_page_shows_what_pytorch_does(site, phone):
+def test_the_front_page_opens_with_the_ways_in_and_the_diagram(site, phone):
     phone.goto((site / "index.html").as_uri())
+    for way in "Start reading", "Install", "Run in Colab", "GitHub":
+        expect(phone.locator(".ways-in").get_by_text(way)).to_be_in_viewport(ratio=1)
+    expect(phone.locator(".explorer img")).to_be_in_viewport()
+    expect(phone.locator(".explorer img")).to_have_accessible_name(re.compile("Optimizer state"))
+    expect(phone.locator(".cards li")).to_have_count(len(LESSONS + ELECTIVES) + 1)
+    for page in "index", "docs/install":
+        phone.goto((site / f"{page}.html").as_uri())
+        expect(phone.locator("article")).to_contain_text(
+            f"git clone https://github.com/{REPOSITORY}"
+        )
+
+
+def test_next_leads_through_the_capstone(site, desktop):
+    desktop.goto(page_of(site, LESSONS[-1]).as_uri())
+    for title in "Lab 10", "11 · ":
+        desktop.locator("a.next-page").click()
+        expect(desktop.locator("h1")).to_contain_text(title)
+
+
+def test_no_page_speaks_of_what_only_a_notebook_has(site):
+    only_there = r"Shift\+Enter|NBVAL_|[Dd]ouble-click|My prediction|require_cell_above|cells again"
+    for page in [
+        *site.glob("slides/*.html"),
+        *(page_of(site, n) for n in LESSONS + ELECTIVES + LABS),
+    ]:
+        assert not re.findall(only_there, page.read_text("utf-8")), page
+
+
+@pytest.mark.parametrize(("theme", "is_dark"), [("light", False), ("dark", True)])
+def test_a_figure_has_the_background_of_the_theme(site, browser, theme, is_dark):
+    page = browser.new_page(color_scheme=theme)
+    page.goto(page_of(site, LESSONS[1]).as_uri())
+    for figure in page.locator(".tag_figure img").first, page.locator(".explorer img"):
+        corner = Image.open(io.BytesIO(figure.screenshot())).convert("L").getpixel((3, 3))
+        assert corner < 40 if is_dark else corner == 255
+    page.close()
+
+
+def test_a_tap_on_a_slider_shows_what_pytorch_does(site, phone):
+    phone.goto(page_of(site, LESSONS[1]).as_uri())
     slider = phone.get_by_label("global batch", exact=True)
     box = slider.bounding_box()
     # The thumb is 16 px wide, and 13 is step 12 of 19.
@@ -197,7 +256,7 @@ def test_a_tap_on_the_front_page_shows_what_pytorch_does(site, phone):
     right = views.scatter_gather(chunks, 4, title)
     figure = phone.locator(".explorer img")
     expect(figure).to_have_accessible_name(right.alt)
-    shown = Image.open(site / figure.get_attribute("src"))
+    shown = Image.open(site / "notebooks" / figure.get_attribute("src"))
     assert shown.tobytes() == Image.open(io.BytesIO(right.png())).convert("RGB").tobytes()
 
     slider.press("End")  # This build did not draw it, and must not show the picture for 13.
@@ -205,13 +264,13 @@ def test_a_tap_on_the_front_page_shows_what_pytorch_does(site, phone):
     expect(phone.locator(".explorer").get_by_role("status")).to_contain_text("no figure")
 
 
-def test_a_phone_can_enlarge_a_figure(site, phone):
+def test_a_phone_shows_a_figure_large_or_whole(site, phone):
     phone.goto(page_of(site, LESSONS[1]).as_uri())
     figure = phone.locator(".cell_output img").first
-    assert figure.bounding_box()["width"] < 375
-    phone.get_by_role("button", name="Enlarge the figure").first.tap()
-    assert figure.bounding_box()["width"] > 700
+    assert figure.bounding_box()["width"] > 600
     assert phone.evaluate("document.documentElement.scrollWidth") == 375
+    phone.get_by_role("button", name="show the whole figure").first.tap()
+    assert figure.bounding_box()["width"] < 375
 
 
 def test_with_no_javascript_the_figures_show_and_their_code_is_folded(site, browser):
@@ -227,11 +286,38 @@ def test_with_no_javascript_the_figures_show_and_their_code_is_folded(site, brow
     page.close()
 
 
-def test_each_notebook_has_a_download_and_a_copy_for_colab(site):
+def download_of(site, notebook):
+    page = page_of(site, notebook)
+    return page.with_name(re.search(r'href="([^"]*)" download', page.read_text("utf-8"))[1])
+
+
+def test_downloads_have_different_names_and_no_link_to_a_missing_file(site):
+    downloads = [download_of(site, notebook) for notebook in LESSONS + ELECTIVES + LABS]
+    assert len({path.name for path in downloads}) == len(downloads)
+    for path in downloads:
+        nbformat.validate(notebook := nbformat.read(path, 4))
+        text = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+        for link in re.findall(r"\]\(([^)\s]*)\)", text):
+            assert link.startswith("https://"), (path, link)
+            address, anchor = urldefrag(link)
+            if (on_site := address.removeprefix("https://example.github.io/course/")) != address:
+                assert not anchor or f'id="{anchor}"' in (site / on_site).read_text("utf-8"), link
+
+
+def test_a_download_runs_alone_and_installs_the_course_only_if_it_is_missing(site, tmp_path):
+    notebook = nbformat.read(download_of(site, LESSONS[1]), 4)
+    no_pip = "get_ipython().register_magic_function(lambda line: print(line), magic_name='pip')"
+    missing = "import importlib.metadata; importlib.metadata.distributions = lambda name: []"
+    extra = map(nbformat.v4.new_code_cell, (missing, notebook.cells[0].source))
+    notebook.cells = [nbformat.v4.new_code_cell(no_pip), *notebook.cells, *extra]
+    cells = NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute().cells
+    assert cells[1].outputs == []
+    assert f"https://github.com/{REPOSITORY}/archive/HEAD.zip" in cells[-1].outputs[0].text
+
+
+def test_each_notebook_has_a_copy_for_colab(site):
     for notebook in LESSONS + ELECTIVES + LABS:
         path, html = notebook.relative_to(ROOT), page_of(site, notebook).read_text("utf-8")
-        assert f'href="{notebook.name}" download' in html
-        assert (site / path).read_bytes() == notebook.read_bytes()
         assert f'href="{COLAB}colab/{path.as_posix()}"' in html
 
         copy = nbformat.read(site / "colab" / path, 4)
@@ -252,10 +338,13 @@ def test_each_notebook_has_a_download_and_a_copy_for_colab(site):
 
 def test_the_install_cell_runs_only_on_colab_and_is_never_graded(site):
     for lab in LABS:
-        copy = (site / "colab" / lab.relative_to(ROOT)).read_bytes()
-        ours, theirs = parse_notebook(lab.read_bytes()), parse_notebook(copy)
-        code = [source.replace("# @title ", "# ") for source in theirs.sources("code")]
-        assert (theirs.copy_of, code) == (ours.copy_of, ours.sources("code"))
+        for path in download_of(site, lab), site / "colab" / lab.relative_to(ROOT):
+            ours, theirs = (
+                parse_notebook(lab.read_bytes()),
+                parse_notebook(copy := path.read_bytes()),
+            )
+            code = [source.replace("# @title ", "# ") for source in theirs.sources("code")]
+            assert (theirs.copy_of, code) == (ours.copy_of, ours.sources("code"))
 
     install = nbformat.reads(copy.decode(), 4).cells[0].source
     no_pip = "get_ipython().register_magic_function(lambda line: print(line), magic_name='pip')"
@@ -272,35 +361,135 @@ def test_the_slides_have_every_core_round_and_misconception(site, lesson):
     cells = nbformat.read(lesson, 4).cells
     core = cells[: cells.index(tagged(lesson, "explorer")[0])]
     rounds = sum("predict" in cell.metadata.get("tags", []) for cell in core)
-    kinds = " ".join(re.findall(r'<section class="(?!setup)(\w+)"', html))
-    pattern = f"title( predict experiment( figure)+ point){{{rounds}}} explore summary"
+    kinds = " ".join(re.findall(r'<section data-kind="(\w+)"', html))
+    other = "( terms| code| figure)*"
+    one_round = f" vote( experiment)? answer figure{other}"
+    pattern = f"title{other}({one_round}){{{rounds}}} explore answer{other} summary"
     assert rounds and re.fullmatch(pattern, kinds)
-    shown = re.sub(r"(?s)<aside.*?</aside>", "", html)
-    assert "Answer" not in shown
-    assert not re.search(r":</p>\s*</div>", shown), "a slide ends in the middle of a sentence"
 
     table = (ROOT / "docs/teaching.md").read_text("utf-8").split("## Misconceptions")[1]
     rows = table.split("\n## ")[0].count(f"/{lesson.name}")
     assert html.split("</section>")[0].count("Many learners think") == rows > 0
 
 
-def test_a_teacher_goes_from_a_plan_through_the_slides(site, desktop):
-    desktop.goto((site / "docs/teaching.html").as_uri())
-    desktop.locator(f"#plans a[href$='slides/{LESSONS[1].stem}.html']").first.click()
+def open_deck(site, page, name):
+    page.goto((site / "slides" / f"{name}.html").as_uri())
+    expect(page.locator(".reveal.ready")).to_be_visible()
+    return page.locator("section.present")
+
+
+# For each slide: its text, and whatever is too small, outside its place, or missing.
+INSPECT = """() => Reveal.getSlides().map((slide, index) => {
+    Reveal.slide(index);
+    const body = slide.querySelector(".body"), faults = [];
+    const texts = document.createTreeWalker(slide, NodeFilter.SHOW_TEXT);
+    while (texts.nextNode()) {
+        const text = texts.currentNode, parent = text.parentElement, range = new Range();
+        const hidden = !parent.checkVisibility() || parent.matches(".figure-title");
+        if (hidden || !text.data.trim()) continue;
+        range.selectNode(text);
+        const box = range.getBoundingClientRect();
+        const frame = (body.contains(text) ? body : slide).getBoundingClientRect();
+        const size = parseFloat(getComputedStyle(parent).fontSize) * Reveal.getScale();
+        if (size < 24) faults.push(`small: ${text.data}`);
+        if (box.top < frame.top - 2 || box.bottom > frame.bottom + 2 || box.right > 1280)
+            faults.push(`outside: ${text.data}`);
+    }
+    for (const image of body.querySelectorAll("img")) {
+        const shape = image.naturalWidth / image.naturalHeight;
+        const drawn = Math.min(image.offsetWidth, image.offsetHeight * shape);
+        if (!(drawn >= 736)) faults.push(`a figure is smaller than in a notebook: ${drawn}`);
+    }
+    if (!body.innerText.trim() && !body.querySelector("img")) faults.push("empty");
+    return { page: index + 1, text: body.innerText, faults };
+})"""
+
+
+@pytest.mark.parametrize("name", [*(path.stem for path in LESSONS + ELECTIVES), "90_minutes"])
+def test_every_slide_fits_and_can_be_read_from_the_back(site, desktop, name):
+    open_deck(site, desktop, name)
+    slides = desktop.evaluate(INSPECT)
+    assert len(slides) > 10 and [slide for slide in slides if slide["faults"]] == []
+
+
+def test_text_that_does_not_fit_goes_on_to_further_slides(site, desktop):
+    words = [f"word{number}" for number in range(90)]
+    rows = "".join(f"<tr><td>{word}</td></tr>" for word in words[:30])
+    items = "".join(f"<li>{word}</li>" for word in words[30:60])
+    lines = "".join(f"<div>{word}</div>" for word in words[60:])
+    body = (
+        f'<table><tbody>{rows}</tbody></table><ol>{items}</ol><div class="divisible">{lines}</div>'
+    )
+    deck = (site / "slides/90_minutes.html").read_text("utf-8")
+    long = site / "slides/long.htm"
+    long.write_text(deck.replace('<div class="body">', f'<div class="body">{body}', 1), "utf-8")
+    desktop.goto(long.as_uri())
     expect(desktop.locator(".reveal.ready")).to_be_visible()
-    slide = desktop.locator("section.present")
-    while "Nine samples go to four devices" not in slide.locator(".body").inner_text():
-        assert "summary" not in slide.get_attribute("class")
-        desktop.keyboard.press("Space")
+    slides = desktop.evaluate(INSPECT)
+    assert re.findall(r"word\d+", " ".join(slide["text"] for slide in slides)) == words
+    assert [slide for slide in slides if slide["faults"]] == []
+
+
+def test_the_plan_shows_terms_then_questions_then_results(site, desktop):
+    desktop.goto((site / "docs/teaching.html").as_uri())
+    desktop.get_by_role("link", name="Slides for this plan").click()
+    expect(desktop.locator(".reveal.ready")).to_be_visible()
+    texts = [slide["text"] for slide in desktop.evaluate(INSPECT)]
+    in_order = [
+        "The word rank means",
+        "What is in the notebook's list",
+        "the notebook's list: []",
+        "that are used for one BatchNorm mean",
+        "What are the per-device batch and the global batch?",
+        "Is the first gradient the mean of 4 samples",
+        "my gradient is 15.5",
+        "Write its DDP version",
+        "What are they now?",
+        "rise evenly",
+    ]
+    first_seen = [next(i for i, text in enumerate(texts) if words in text) for words in in_order]
+    assert first_seen == sorted(set(first_seen))
+    assert "to 85" in " ".join(desktop.locator("footer").all_text_contents())
+
+
+def go_to_the_explorer(page):
+    script = "Reveal.getSlides().findIndex(slide => slide.querySelector('.explorer'))"
+    page.evaluate(f"Reveal.slide({(index := page.evaluate(script))})")
+    return index
+
+
+@pytest.mark.parametrize(
+    ("key", "turn"),
+    [("Space", 1), ("PageDown", 1), ("ArrowRight", 1), ("ArrowDown", 1), ("PageUp", -1)],
+)
+def test_a_clicker_turns_the_page_after_a_slider_was_touched(site, desktop, key, turn):
+    slider = open_deck(site, desktop, LESSONS[1].stem).get_by_label("global batch", exact=True)
+    index = go_to_the_explorer(desktop)
+    slider.click()
+    value = slider.input_value()
+    desktop.keyboard.press(key)
+    assert desktop.evaluate("Reveal.getIndices().h") == index + turn
+    go_to_the_explorer(desktop)
+    assert slider.input_value() == value
+
+
+def test_the_speakers_window_drives_the_projector(site, desktop):
+    slide = open_deck(site, desktop, LESSONS[1].stem)
     with desktop.expect_popup() as popup:
         desktop.keyboard.press("s")
-    expect(popup.value.locator(".speaker-controls-notes")).to_contain_text("spreads a batch evenly")
-    popup.value.close()
-
-    desktop.keyboard.press("End")
-    desktop.keyboard.press("ArrowLeft")
-    slide.get_by_label("global batch", exact=True).press("ArrowRight")
+    speaker = popup.value
+    expect(speaker.locator(".speaker-controls-notes")).to_contain_text("spreads a batch evenly")
+    index = go_to_the_explorer(desktop)
+    theirs = speaker.frame_locator("#current-slide iframe").locator("section.present")
+    slider = theirs.get_by_label("global batch", exact=True)
+    expect(slider).to_be_visible()
+    slider.press("Tab"), slider.press("ArrowUp")
     expect(slide.locator("img")).to_have_accessible_name(re.compile("^A batch of 11 on 4"))
+    slide.get_by_label("devices", exact=True).click(position={"x": 1, "y": 10})
+    expect(theirs.get_by_label("devices", exact=True)).to_have_value("0")
+    slider.press("PageDown")
+    desktop.wait_for_function(f"Reveal.getIndices().h == {index + 1}")
+    speaker.close()
 
 
 def test_a_second_build_draws_only_what_is_missing(site):

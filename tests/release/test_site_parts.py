@@ -2,14 +2,18 @@
 
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
 
+import nbformat
 import pytest
 
 from helpers import views
 from tests.material import ROOT
 
 sys.path.append(str(ROOT / "docs" / "_site"))
-from colab import Repository  # noqa: E402
+from copies import Repository, download  # noqa: E402
+from excerpts import code_lines, sentences  # noqa: E402
 from explorers import Job  # noqa: E402
 from front_page import front_page  # noqa: E402
 from needed import needed_code  # noqa: E402
@@ -81,8 +85,58 @@ def test_an_answer_that_no_reader_can_reach_stops_the_build(job):
 
 def test_with_no_address_nothing_leads_to_colab():
     assert "Colab" not in buttons("labs/01_a", None) and "Download" in buttons("labs/01_a", None)
-    top = front_page((ROOT / "README.md").read_text("utf-8"), "EXPLORER", None).split("```")[0]
-    assert "Colab" not in top and "EXPLORER" in top and "**Read" in top and "**Install" in top
+    page = front_page((ROOT / "README.md").read_text("utf-8"), "EXPLORER", str, None)
+    top = page.split("```")[0]
+    assert "Colab" not in top and "EXPLORER" in top and "git clone" not in page
+
+
+def test_with_no_address_a_download_keeps_no_dead_link_and_says_what_it_needs():
+    app = SimpleNamespace(srcdir=ROOT, config=SimpleNamespace(repository=""))
+    install, title, *_ = download(app, "labs/01_dataparallel_chunking").cells
+    assert "Do lesson 01 first" in title.source and "](" not in title.source
+    missing = patch("importlib.metadata.distributions", return_value=[])
+    with missing, pytest.raises(RuntimeError, match="not installed"):
+        exec(install.source)
+
+
+def cell(source, **metadata):
+    return nbformat.v4.new_code_cell(source, metadata=metadata)
+
+
+ROUND = """size = 2
+
+def step(x):
+    x = x + 1
+    if x > size:
+        print(x)
+    else:
+        dist.all_reduce(
+            x
+        )
+"""
+
+
+def test_a_mark_picks_its_whole_statement_and_what_is_around_it():
+    assert code_lines(cell(ROUND, slide=["all_reduce"])) == [2, 4, 6, 7, 8, 9]
+    assert code_lines(cell(ROUND, slide=["x + 1"], tags=["experiment"])) == [0, 2, 3]
+    assert code_lines(cell(ROUND, slide=[], tags=["experiment"])) == []
+    with pytest.raises(ValueError, match="all_gather"):
+        code_lines(cell(ROUND, slide=["all_gather"]))
+
+
+def test_a_long_cell_with_no_marks_shows_what_the_course_teaches():
+    assert code_lines(cell(ROUND + "y = 1\n" * 20)) == [2, 4, 6, 7, 8, 9]
+
+
+def test_sentences_do_not_end_inside_code_brackets_or_bold_text():
+    parts = [
+        "**One. Two.**",
+        "Use `a. B`, as Wu et al. do.",
+        "(Three. Four.)",
+        "Is 1.5 more?",
+        "No.",
+    ]
+    assert sentences(" ".join(parts)) == parts
 
 
 def test_the_address_of_the_site():

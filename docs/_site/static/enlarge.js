@@ -1,16 +1,20 @@
-// On a phone a figure's labels are tiny. A button shows it at full size, to be scrolled sideways.
+// On a phone, a figure that fits the screen has labels too small to read. So it starts large, to be
+// scrolled sideways, with its title as text. An explorer starts whole, so that a change can be seen.
 document.addEventListener("DOMContentLoaded", () => {
+  const make = (tag, className) => Object.assign(document.createElement(tag), { className });
   for (const image of document.querySelectorAll(".cell_output img, .explorer img")) {
-    const frame = Object.assign(document.createElement("div"), { className: "figure-frame" });
-    const button = Object.assign(document.createElement("button"), { className: "enlarge" });
+    const [frame, button] = [make("div", "figure-frame"), make("button", "enlarge")];
     const show = (large) => {
       frame.classList.toggle("large", large);
-      button.textContent = large ? "Fit the figure" : "Enlarge the figure";
+      button.textContent = large ? "Scroll sideways, or show the whole figure" : "Enlarge the figure";
     };
-    const toggle = () => show(!frame.classList.contains("large"));
+    const isStill = !image.closest(".explorer");
     image.replaceWith(frame, button);
     frame.append(image);
-    button.onclick = image.onclick = toggle;
-    show(false);
+    if (isStill) {
+      frame.before(Object.assign(make("p", "figure-words"), { textContent: image.alt.split(". ")[0] }));
+    }
+    button.onclick = image.onclick = () => show(!frame.classList.contains("large"));
+    show(isStill);
   }
 });
