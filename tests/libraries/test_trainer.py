@@ -1,6 +1,7 @@
 """Each statement of docs/libraries.md and elective 16 about the Trainer and TRL, on CPU ranks."""
 
 import copy
+import os
 import re
 from importlib.metadata import version
 
@@ -9,6 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from helpers import launch
+from helpers.emulation.cpu_as_cuda import cpu_as_cuda
 from tests.lessons.recipes import recipe, text_of
 from tests.libraries.jobs import SAMPLES, gap, gradient_of, joined
 from tests.material import ROOT
@@ -196,3 +198,17 @@ def test_trl_has_one_devices_loss_and_packing_enlarges_its_steps(folder):
     padded, packed = (ranks[0][run]["log"][0]["num_tokens"] for run in ("padded", "packed"))
     first_step = joined(seen["padded"]["read"][:4] for seen in ranks)
     assert padded == sum(len(DOCUMENTS[n]) for n in first_step) and packed > 3 * padded
+
+
+def wrapper_with_two_gpus(folder):
+    from transformers import Trainer, TrainingArguments
+
+    for name in "RANK", "LOCAL_RANK", "WORLD_SIZE":  # As under plain `python`.
+        os.environ.pop(name, None)
+    with cpu_as_cuda(devices=2):
+        trainer = Trainer(model := llama(), TrainingArguments(str(folder)))
+        return type(trainer._wrap_model(model)).__name__, trainer.args.train_batch_size
+
+
+def test_with_plain_python_it_uses_dataparallel(folder):
+    assert launch(wrapper_with_two_gpus, folder, world_size=1) == [("DataParallel", 2 * 8)]

@@ -33,6 +33,14 @@ PASTED = {
         "further up"
     ),
     "train.py: error: unrecognized arguments: --local_rank=0": "as an argument",
+    "torch.distributed.DistBackendError: [3] is setting up NCCL communicator and retrieving "
+    "ncclUniqueId from [0] via c10d key-value store by key '0'": "waited for rank 0",
+    "ValueError: `FlatParameter` requires uniform `requires_grad`": "into one tensor",
+    "ValueError: Must flatten tensors with uniform dtype but got torch.bfloat16": "into one tensor",
+    "ValueError: Inconsistent compute device and `device_id` on rank 1: cuda:0 vs cuda:1": (
+        "another GPU than"
+    ),
+    "Runtime Error: Address  already in use": "Another job has the port",
     "KeyError: 'LOCAL_RANK'": "nothing has told it",
     "RuntimeError: DataLoader worker (pid 81) is killed by signal: Bus error.": "/dev/shm",
     "Expected all tensors to be on the same device, but found at least two devices, cuda:1 and "

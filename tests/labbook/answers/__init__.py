@@ -40,6 +40,7 @@ def answer(id, change):
     imports, *cells = code_cells(catalogue()[id].lab)
     [source] = [cell for cell in cells if re.search(rf"(def|class) {id}\(", cell)]
     earlier = [cell for cell in cells[: cells.index(source)] if "BEGIN SOLUTION" in cell]
+    earlier = [cell for cell in earlier if "launch(" not in cell]  # Not a training run.
     if callable(change):
         source = change(source)
     elif isinstance(change, str):
