@@ -266,7 +266,9 @@ def resume(parts: dict[str, Any], options: argparse.Namespace) -> tuple[int, int
     return saved["epochs"], saved.get("samples", 0)
 
 
-def save(parts: dict[str, Any], epochs: int, samples: int, options: argparse.Namespace) -> None:
+def write_checkpoint(
+    parts: dict[str, Any], epochs: int, samples: int, options: argparse.Namespace
+) -> None:
     if dist.get_rank() != 0 or not (path := options.checkpoint):
         return
     state = {name: part.state_dict() for name, part in parts.items()}
@@ -305,10 +307,10 @@ def train(options: argparse.Namespace) -> None:
             train_step(model, step, optimizer, scaler, options)
             samples = min(samples + global_batch(options), len(data))
             if options.save_every and steps % options.save_every == 0:
-                save(parts, epoch, samples, options)
+                write_checkpoint(parts, epoch, samples, options)
         right, total = evaluate(module, validation_data, options)
         report(f"epoch {epoch + 1}: {right} of {total} right")
-        save(parts, epoch + 1, samples := 0, options)
+        write_checkpoint(parts, epoch + 1, samples := 0, options)
 
 
 def main() -> None:

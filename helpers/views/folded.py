@@ -8,7 +8,7 @@ which cell last set each variable, and whether that cell ran to its end.
 import builtins
 import dis
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 
@@ -77,7 +77,7 @@ class CellHistory:
         self._current.finished = bool(result and result.success)
         self._last_to_set |= dict.fromkeys(self._current.sets, self._current)
 
-    def why_not_ready(self, name: str) -> str | None:
+    def why_not_ready(self, name: str, positive: Sequence[str]) -> str | None:
         """Say why the running cell must not draw the results of the cell that sets `name`."""
         folded, experiment = self._current, self._last_to_set.get(name)
         if experiment is None:
@@ -91,6 +91,9 @@ class CellHistory:
             missing = variable not in self._shell.user_ns and not hasattr(builtins, variable)
             if variable not in experiment.sets and (missing or (run and not run.finished)):
                 return f"Run the cells above first, from the one that sets `{variable}`."
+        for variable in positive:
+            if not self._shell.user_ns[variable] > 0:
+                return f"{RUN_ABOVE}, with `{variable}` above 0."
         return None
 
 
@@ -98,11 +101,12 @@ class CellHistory:
 _history = CellHistory(shell) if (shell := get_ipython()) else None
 
 
-def require_cell_above(name: str) -> None:
+def require_cell_above(name: str, positive: Sequence[str] = ()) -> None:
     """End this cell with "Run the cell above first", unless that cell's results are current.
 
     This is the first statement of every folded cell. `name` is a variable or function that the
-    cell above sets, and that no other cell of the lesson sets. Outside a notebook it does nothing.
+    cell above sets, and that no other cell of the lesson sets. `positive` names the numbers for
+    which 0 or less would run, but mean nothing. Outside a notebook it does nothing.
     """
-    if _history and (reason := _history.why_not_ready(name)):
+    if _history and (reason := _history.why_not_ready(name, positive)):
         raise CellNotRun(reason)

@@ -81,7 +81,7 @@ def who_holds_what(
     elif now[0].collective:
         _draw_collective(sheet, columns[now[0].into], now)
     key = "Colour: the rank that computed a block.   Stripes: a sum over ranks.   "
-    key += "Black edge: new in this moment.   Dotted: not held."
+    key += "Thick edge: new in this moment.   Dotted: not held."
     write(sheet, 0.12, bottom + 0.48, key, size=8, color="#555555")
     return picture
 

@@ -57,7 +57,7 @@ def shares(
                     seen.add(sample)
     if repeats:
         verb = "read" if item == "sample" else "seen"
-        note = f"A white box is a {item} that has already been {verb}."
+        note = f"A hollow box is a {item} that has already been {verb}."
         write(sheet, 0.12, body + 0.07, note, size=8.5, color="#555555")
     return picture
 

@@ -118,7 +118,7 @@ def test_a_folded_cell_first_requires_the_cell_above(path):
     for index, cell in enumerate(cells):
         if is_folded(cell) and "explorer" not in tags(cell):
             first = ast.unparse(ast.parse(cell.source).body[0])
-            name = re.fullmatch(r"views\.require_cell_above\('(\w+)'\)", first)
+            name = re.fullmatch(r"views\.require_cell_above\('(\w+)'.*\)", first)
             assert name, f"start this cell with views.require_cell_above:\n{cell.source}"
             setters = [number for number, names in enumerate(sets) if name[1] in names]
             assert setters == [index - 1], f"only the cell above may set {name[1]}"

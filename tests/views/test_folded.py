@@ -8,7 +8,7 @@ from helpers.views import folded
 
 SET_UP = "import time\nfrom helpers import views\nscale = 2"
 EXPERIMENT = "k = {}\nresult = scale * 10 // k"
-FIGURE = 'views.require_cell_above("result")\ntitle = f"{k} gives {result} at scale {scale}"'
+FIGURE = 'views.require_cell_above("result", positive=["k"])\ntitle = f"{k} gives {result} at scale {scale}"'
 
 
 @pytest.fixture
@@ -47,6 +47,7 @@ def test_it_draws_while_the_results_are_current(run, between):
     "cells, words",
     [
         ([], "draws its results"),
+        ([EXPERIMENT.format(-1)], "with `k` above 0"),
         ([EXPERIMENT.format(5), EXPERIMENT.format(0)], "stopped before its end"),
         (
             [EXPERIMENT.format(5), "k = 1\nif k: raise KeyboardInterrupt\nresult = 2"],

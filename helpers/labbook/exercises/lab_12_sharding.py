@@ -281,6 +281,7 @@ def _accumulate(
     with memory.track() as usage, record_collectives() as log:
         model: Any = copy.deepcopy(original)  # In the block, so that its parameters are counted.
         model[0].register_forward_pre_hook(lambda *_: forward_starts.append(len(usage.events)))
+        blocks = list(model)
         try:
             answer(model, mesh, batches)
         except Exception as error:
@@ -289,7 +290,7 @@ def _accumulate(
             if (
                 in_fully_shard
                 and isinstance(model, FSDPModule)
-                and not isinstance(model[0], FSDPModule)
+                and not isinstance(blocks[0], FSDPModule)
             ):
                 raise Wrong(
                     "The root was sharded first, so it has taken the blocks' parameters too.\n"
