@@ -1,4 +1,4 @@
-"""Imports run one way, and importing does nothing."""
+"""No imports form a circle, and importing does nothing. `.importlinter` has the layers."""
 
 import ast
 import graphlib
@@ -11,11 +11,6 @@ import pytest
 import helpers
 
 PACKAGE = Path(helpers.__file__).parent
-LAYERS = [{"cli"}, {"grading"}, {"labbook"}, {"views"}, {"auditing", "rehearsal", "timing"}]
-LAYERS += [{"findings"}]
-LAYERS += [{"course", "memory", "workers"}, {"emulation", "guards"}, {"processes", "usercode"}]
-LAYERS += [{"versions"}]
-DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 MODULES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 
 
@@ -26,22 +21,6 @@ def names_imported_by(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-
-
-def parts_used_by(path):
-    for name in names_imported_by(path):
-        if name.startswith("helpers."):
-            public = name.split(".")[1]
-            yield helpers._HOMES.get(public, public).split(".")[0]
-
-
-def test_imports_run_one_way():
-    edges = set()
-    for path in MODULES:
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        edges |= {(part, used) for used in parts_used_by(path) if used != part}
-    assert ("auditing", "workers") in edges
-    assert {(part, used) for part, used in edges if DEPTH[used] <= DEPTH[part]} == set()
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -3,10 +3,11 @@
 import inspect
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from math import ceil
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -23,6 +24,7 @@ from helpers.auditing.steps import UserCode, seed_everything
 from helpers.emulation.randomness import random_state_kept
 from helpers.findings import rules
 from helpers.findings.codes import most_serious_first
+from helpers.guards.guarding import describe_skipped, guarded
 from helpers.memory.gpus import GPU, find_gpu
 from helpers.memory.meta_cuda.shapes import map_tensors, without_data
 from helpers.memory.step import Loss, MakeOptimizer, TrainingStep, check_model, cross_entropy
@@ -32,6 +34,9 @@ from helpers.workers import torchrun
 from helpers.workers.launcher import prepare
 from helpers.workers.preloading import preloaded
 from helpers.workers.system import start_method
+
+if TYPE_CHECKING:  # It takes a second to import.
+    from torch.distributed.fsdp import MixedPrecisionPolicy
 
 STRATEGIES = "dp", "ddp", "zero1", "fsdp"
 
@@ -50,10 +55,14 @@ def audit(
     accumulate: int = 1,
     units: Any = None,
     ddp_options: Mapping[str, Any] | None = None,
+    mp_policy: "MixedPrecisionPolicy | None" = None,
+    reshard_after_forward: bool | None = None,
+    mesh_shape: tuple[int, int] | None = None,
 ) -> Report:
     """Find out on this machine what will change when `model` trains on `devices` devices.
 
     The model runs in other processes, so it, the loader and the random state stay as they are.
+    Files that your code writes go to a scratch folder, and only reads are sent over the network.
 
     Args:
         model: Not wrapped. If it is in `eval()` mode as a whole, it is audited in `train()` mode.
@@ -73,6 +82,8 @@ def audit(
         units: For "fsdp", the modules to shard as units, in place of each repeated block. Give
             modules, their classes, or names such as "layers.*".
         ddp_options: What your script passes to DDP, such as `{"find_unused_parameters": True}`.
+        mp_policy, reshard_after_forward, mesh_shape: FSDP's settings, as for `memory.predict`.
+            They affect only the memory.
     """
     _check_arguments(loader, strategy, gpu, gpu_memory, ddp_options)
     model = getattr(model, "_orig_mod", model)  # `torch.compile` keeps the plain model there.
@@ -85,14 +96,20 @@ def audit(
         devices=devices,
         accumulate=accumulate,
         units=units,
+        mp_policy=mp_policy,
+        reshard_after_forward=reshard_after_forward,
+        mesh_shape=mesh_shape,
     )
     step = replace(step, loss=None)  # The loss travels with the model, in `UserCode`.
     if strategy == "fsdp":
         step = replace(step, units=unit_names(model, units))
     limit = Limit(find_gpu(gpu), gpu_memory)
 
-    with preloaded(_libraries_of(model, loss, loader.collate_fn)), random_state_kept():
+    with ExitStack() as stack:
+        stack.enter_context(preloaded(_libraries_of(model, loss, loader.collate_fn)))
+        stack.enter_context(random_state_kept())
         prepare()
+        guard = stack.enter_context(guarded())  # The data set is read in this process.
         outcome = Outcome()
         epoch = _check_loader(loader, strategy, devices, outcome)
         seed_everything(0)
@@ -105,6 +122,7 @@ def audit(
         memory = MemoryChecks(job, limit, outcome)
         results = check_model_on_devices(job, outcome, why_not_run, memory.activations_per_sample)
         remedies = memory.check_fit(results.has_batchnorm, results.gap_from_accumulation)
+        outcome.notes += describe_skipped(guard)
 
     return Report(
         strategy=strategy,
@@ -126,7 +144,7 @@ def audit(
         fits=memory.fits,
         units=step.units,
         remedies=remedies,
-        notes=outcome.notes,
+        notes=list(dict.fromkeys(outcome.notes)),
     )
 
 

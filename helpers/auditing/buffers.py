@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from helpers.auditing.vectors import compress
+from helpers.comparing.gaps import compress
 from helpers.findings.codes import Finding, finding, name_some
 
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from helpers.auditing.probes import Gradient
-from helpers.auditing.samples import largest_first, sample_bytes
 from helpers.auditing.steps import Trial
-from helpers.auditing.vectors import distance, percent
+from helpers.comparing.gaps import distance, percent
 from helpers.findings.codes import Finding, finding, name_layers
 from helpers.memory.meta_cuda.shapes import map_tensors, tensors_in
+from helpers.usercode.samples import largest_first, sample_bytes
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,8 @@ def _wrong_weights(split: Split, weights: Tensor, moved: str) -> Finding:
         return finding("loss-scale", problem, fix)
     whose = "batches'" if split.by == "accumulation" else "devices'"
     needed = ", ".join(f"{weight:.2f}" for weight in weights.tolist())
-    why, divisor = "as when they have unequal numbers of tokens", "count"
+    why = "so each seems to divide by a total of its own, such as its tokens or its sum of weights"
+    divisor = "same total"
     if any(part.class_weights for part in split.parts):
         why, divisor = (
             "since each divides by the sum of its own class weights",

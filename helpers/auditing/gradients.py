@@ -21,11 +21,10 @@ from helpers.auditing.probes import Gradient, OneDevice
 from helpers.auditing.steps import Trial
 from helpers.auditing.unused import WHAT as UNUSED
 from helpers.auditing.unused import check_unused
-from helpers.auditing.vectors import distance, percent
 from helpers.auditing.wrappers import check_wrapper
+from helpers.comparing.gaps import ROUNDING, distance, percent
 
 GAP = "The gradient gap"
-ROUNDING = 5e-3  # In fp32, a deep network's gradient moves by up to about a tenth of this.
 
 
 class GradientChecks:
@@ -127,6 +126,8 @@ class GradientChecks:
             trial = replace(
                 trial.under(period=half), shares=[samples[:half], samples[half:][:half]]
             )
+        trial = replace(trial, shares=trial.shares[: max(2, self._plan.step.accumulate)])
+        if len(trial.samples) < len(samples) or len(trial.shares[0]) != len(self._frozen.shares[0]):
             [both] = on_one_rank(probes.on_each_share, replace(trial, shares=[trial.samples]))
             whole = both.vector
         parts = on_one_rank(probes.on_each_share, trial)

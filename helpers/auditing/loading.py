@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from helpers.auditing.samples import labels_of, sample_bytes, sizes_vary
 from helpers.emulation.cuda_tensors import redirect_cuda
 from helpers.memory.meta_cuda.groups import pretend_process_group
+from helpers.usercode.samples import labels_of, sample_bytes, sizes_vary
 
 # Outside a job nobody can build a DistributedSampler without naming a rank. So a loader with one
 # of these stands for the same loader with a DistributedSampler.

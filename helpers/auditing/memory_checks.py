@@ -7,12 +7,12 @@ from helpers.auditing import remedies
 from helpers.auditing.outcome import RUN_FAILED, Outcome, predict_in_a_rank, short_reason
 from helpers.auditing.plan import Job
 from helpers.auditing.remedies import Search
-from helpers.auditing.samples import sizes_vary
 from helpers.auditing.sizing import Limit, predict_precisions
-from helpers.auditing.vectors import percent
+from helpers.comparing.gaps import percent
 from helpers.findings.codes import finding
 from helpers.memory.remedies import Remedy, Settings, with_effect
 from helpers.memory.report import PLAIN_SGD, Prediction
+from helpers.usercode.samples import sizes_vary
 
 
 class MemoryChecks:

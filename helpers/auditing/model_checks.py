@@ -108,7 +108,7 @@ def _check_batchnorms(
     for layer, values in values_per_sample.items():
         module = nn.Module() if layer == OUTSIDE else job.model.get_submodule(layer)
         synced = can_sync and isinstance(module, nn.SyncBatchNorm)
-        samples = sum(shares) if synced else shares[0]
+        samples = sum(shares) if synced else min(shares)  # DataParallel's last chunk may be short.
         custom_class = rules.custom_batchnorm_class(module)
         norms.append(BatchNorm(layer, synced, samples, round(values * samples), custom_class))
     outcome.findings += rules.batchnorm_single_value(norms, shares, job.epoch.last_shares)

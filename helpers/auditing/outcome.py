@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 from helpers.emulation.cpu_as_cuda import cpu_as_cuda
 from helpers.findings.codes import Finding, not_checked
+from helpers.guards import switch
+from helpers.guards.guarding import explain_error, guarded
 from helpers.workers.errors import CollectiveError, WorkerError
 from helpers.workers.launcher import launch
 
@@ -47,7 +49,7 @@ def on_ranks(ranks: int, probe: Callable[..., T], *args: Any, quiet: bool = True
     The step runs many times, so what it prints or logs is shown only if `quiet` is False.
     """
     call = partial(_with_pretend_cuda, ranks, probe, *args)
-    return launch(partial(_quietly, call) if quiet else call, world_size=ranks)
+    return _launch_guarded(partial(_quietly, call) if quiet else call, ranks)
 
 
 def on_one_rank(probe: Callable[..., T], *args: Any, quiet: bool = True) -> T:
@@ -56,7 +58,27 @@ def on_one_rank(probe: Callable[..., T], *args: Any, quiet: bool = True) -> T:
 
 def predict_in_a_rank(predict: Callable[..., T], *args: Any) -> T:
     """Launch a prediction. It brings its own stand-in for CUDA, which keeps autocast on."""
-    return launch(_quietly, partial(predict, *args), world_size=1)[0]
+    return _launch_guarded(partial(_quietly, partial(predict, *args)), 1)[0]
+
+
+def _launch_guarded(call: Callable[[], T], ranks: int) -> list[T]:
+    """Run `call` in ranks that each guard themselves, and note here what they skipped."""
+    guard = switch.current()
+    with switch.unguarded():  # `launch` has files and processes of its own.
+        results, skipped = zip(*launch(_guarded, call, world_size=ranks), strict=True)
+    if guard:
+        guard.skipped += [entry for own in skipped for entry in own]
+    return list(results)
+
+
+def _guarded(call: Callable[[], T]) -> tuple[T, list[tuple[switch.Kind, str]]]:
+    with guarded() as guard:
+        try:
+            return call(), guard.skipped
+        except Exception as error:
+            if advice := explain_error(error):
+                raise RuntimeError(f"{advice} The error was {error!r}") from error
+            raise
 
 
 def _with_pretend_cuda(devices: int, probe: Callable[..., T], *args: Any) -> T:

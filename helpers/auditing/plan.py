@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 from torch import nn
 
 from helpers.auditing.loading import Epoch, SampleReader, chunk_sizes
 from helpers.auditing.probes import FirstLook
 from helpers.auditing.rare_labels import with_a_rare_sample
-from helpers.auditing.samples import sample_bytes
 from helpers.auditing.steps import Trial, UserCode
 from helpers.memory.step import TrainingStep
+from helpers.usercode.machine import free_memory
+from helpers.usercode.samples import sample_bytes
 
 MOST_DEVICES, MOST_PER_DEVICE = 4, 32
 FLOPS, INPUT_BYTES = 100e9, 32 * 2**20  # What one pass over all the probe's samples may cost.
@@ -70,12 +70,12 @@ def ranks_that_fit(model: nn.Module) -> int:
     """How many ranks this machine's free memory holds, with the weights in fp32."""
     weights = 4 * sum(parameter.numel() for parameter in model.parameters())
     in_the_caller = 2
-    return (psutil.virtual_memory().available // weights - in_the_caller) // _COPIES_IN_A_RANK
+    return (free_memory() // weights - in_the_caller) // _COPIES_IN_A_RANK
 
 
 def samples_that_fit(activations_per_sample: float) -> int:
     """The CPU has no fused attention with dropout, and so keeps more than a GPU. Leave room."""
-    return int(psutil.virtual_memory().available / max(1, 4 * activations_per_sample))
+    return int(free_memory() / max(1, 4 * activations_per_sample))
 
 
 def make_plan(job: Job, look: FirstLook, few_samples: list[Any], most_samples: int | None) -> Plan:

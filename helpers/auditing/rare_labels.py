@@ -12,8 +12,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from helpers.auditing.samples import labels_of
 from helpers.usercode.patching import Patches
+from helpers.usercode.samples import labels_of
 
 Item = tuple[int, Any]  # A sample's index, and the sample.
 _RARE = 0.05

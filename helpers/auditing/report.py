@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from helpers.auditing.remedies import Remedy
-from helpers.auditing.vectors import percent
+from helpers.comparing.gaps import percent
 from helpers.findings.codes import (
     Finding,
     counted,
@@ -15,6 +14,7 @@ from helpers.findings.codes import (
 from helpers.findings.rules import BatchNorm
 from helpers.memory.events import describe_bytes
 from helpers.memory.gpus import GPU
+from helpers.memory.remedies import Remedy
 from helpers.memory.report import Prediction
 
 _STRATEGY_NAMES = {"dp": "DP", "ddp": "DDP", "zero1": "DDP with ZeRO", "fsdp": "FSDP"}

@@ -1,23 +1,26 @@
 """Do the ranks, and a stream's loader workers, get different samples?"""
 
+import os
 import re
-from collections.abc import Hashable
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils import data
+from torch.utils.data._utils import worker as loader_worker
 
-from helpers.auditing.loader_process import as_loader_worker, torchrun_variables
 from helpers.auditing.loading import assumes_distributed_sampler, copy_of, sampler_of
 from helpers.auditing.outcome import Outcome
-from helpers.auditing.samples import fingerprint
 from helpers.auditing.steps import seed_everything
 from helpers.emulation.cuda_tensors import redirect_cuda
 from helpers.findings import rules
 from helpers.findings.codes import finding
 from helpers.memory.meta_cuda.groups import pretend_process_group
+from helpers.usercode.launchers import torchrun_variables
+from helpers.usercode.samples import fingerprint
 
 _READ = 16
 _RANKS = "Whether ranks get different samples"
@@ -91,10 +94,25 @@ def _first_samples(
     seed_everything(seed)
     with ExitStack() as stack:
         stack.enter_context(pretend_process_group(ranks, rank))
-        stack.enter_context(torchrun_variables(ranks, rank))
+        stack.enter_context(patch.dict(os.environ, torchrun_variables(rank, ranks)))
         stack.enter_context(redirect_cuda())
         if worker is not None:
-            stack.enter_context(as_loader_worker(loader, source, worker))
+            stack.enter_context(_as_loader_worker(loader, source, worker))
         if sampler_of(loader) is loader.batch_sampler:
             source = chain.from_iterable(source)
         return [fingerprint(item) for item in islice(source, _READ)]
+
+
+@contextmanager
+def _as_loader_worker(loader: data.DataLoader[Any], dataset: Any, number: int) -> Iterator[None]:
+    """Make `get_worker_info()` answer as in one of the loader's workers, and start no process.
+
+    PyTorch's `_worker_loop` sets the same global, and then calls `worker_init_fn`.
+    """
+    info = loader_worker.WorkerInfo(
+        id=number, num_workers=loader.num_workers, seed=number, dataset=dataset
+    )
+    with patch.object(loader_worker, "_worker_info", info):
+        if loader.worker_init_fn is not None:
+            loader.worker_init_fn(number)
+        yield

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.auditing.samples import largest_first, sample_bytes
-from helpers.auditing.statistics import batch_norm_calls
 from helpers.auditing.steps import LayerWatcher, UserCode, accept_dot_module, collate_copies
+from helpers.comparing.statistics import batch_norm_calls
 from helpers.emulation.cuda_tensors import redirect_cuda
 from helpers.guards.guarding import guarded
 from helpers.memory.events import describe_bytes
@@ -20,6 +19,7 @@ from helpers.memory.prediction import predict_step
 from helpers.memory.report import Prediction
 from helpers.memory.step import Loss, TrainingStep
 from helpers.memory.sweeps import Sweep
+from helpers.usercode.samples import largest_first, sample_bytes
 
 _LARGEST_REAL_BATCH = 128 * 2**20  # Bytes. A larger one gets shapes without values.
 

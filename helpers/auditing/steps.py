@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from helpers.auditing.noise import RepeatableNoise, Shapes
-from helpers.auditing.statistics import Statistics, batch_norm_calls
-from helpers.auditing.vectors import compress
+from helpers.comparing.gaps import compress
+from helpers.comparing.noise import RepeatableNoise, Shapes
+from helpers.comparing.statistics import Statistics, batch_norm_calls
 from helpers.memory.meta_cuda.shapes import map_tensors
 from helpers.memory.step import Loss, scalar
 from helpers.workers.pickling import pack_call

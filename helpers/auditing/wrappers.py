@@ -14,7 +14,7 @@ from helpers.auditing.outcome import (
 )
 from helpers.auditing.plan import Plan
 from helpers.auditing.steps import Trial
-from helpers.auditing.vectors import distance, percent
+from helpers.comparing.gaps import distance, percent
 from helpers.emulation.devices import virtual_devices
 from helpers.findings.codes import Finding, finding, name_place
 from helpers.memory.step import TrainingStep

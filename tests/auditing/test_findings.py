@@ -185,3 +185,10 @@ def test_the_gap_is_the_real_one_at_the_reported_sizes(strategy):
             split = gradient(nn.DataParallel(model), everything)
     one = gradient(model, everything)
     assert report.gradient_gap == pytest.approx(float((split - one).norm() / one.norm()), rel=1e-4)
+
+
+def test_the_normalization_batch_under_dataparallel_is_the_smallest_chunk():
+    model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))
+    rows = torch.utils.data.TensorDataset(torch.randn(60, 4), torch.arange(60) % 2)
+    report = audit(model, torch.utils.data.DataLoader(rows, 30), strategy="dp", devices=4)
+    assert report.normalization_batch == 6 and "as few as 6" in report.findings[0].problem

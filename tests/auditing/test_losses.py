@@ -171,3 +171,15 @@ def test_a_model_that_ends_by_centring_over_the_batch_does_not_blame_the_loss():
 
     [found] = audit(Centred(*net()), loader(64, 8)).findings
     assert found.code == "cross-sample" and "output of the model itself" in found.problem
+
+
+def test_a_weighted_mean_by_hand_is_not_blamed_on_tokens():
+    def weighted(model, batch):
+        weights = batch[0].flatten(1)[:, 0].exp()
+        total = weights.sum()
+        torch.distributed.all_reduce(total)
+        each = torch.nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
+        return (weights * each).sum() / total * torch.distributed.get_world_size()
+
+    [found] = audit(net(), loader(64, 8), loss=weighted, devices=4, accumulate=2).findings
+    assert "over 2 batches" in found.problem and "sum of weights" in found.problem

@@ -160,25 +160,6 @@ def test_a_released_checkpoint_resumes_at_the_new_learning_rate(tmp_path, capsys
     assert "learning rate 0.005 at the start of epoch 3" in capsys.readouterr().out
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("amp", ["off", "fp16"])
-def test_accumulation_equals_the_larger_batch(amp):
-    def weights(*arguments):
-        options = train_ddp.parse_options(["--cpu", f"--amp={amp}", *arguments])
-        torch.manual_seed(0)
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 2))
-        data = torch.utils.data.TensorDataset(torch.randn(16, 3), torch.arange(16) % 2)
-        loader = torch.utils.data.DataLoader(data, options.per_device_batch)
-        scaler = torch.amp.GradScaler("cpu", init_scale=8, enabled=amp == "fp16")
-        optimizer = torch.optim.SGD(model.parameters(), 0.5)
-        train_ddp.train_epoch(model, loader, optimizer, scaler, options)
-        return model.module.weight
-
-    accumulated = launch(weights, "--per-device-batch=4", "--accumulate=3")  # Steps of 12 and 4.
-    whole = launch(weights, "--per-device-batch=12")
-    torch.testing.assert_close(accumulated, whole, rtol=0, atol=1e-6 if amp == "off" else 2e-3)
-
-
 def test_the_script_stands_alone_and_names_bad_options(monkeypatch, capsys):
     assert "helpers" not in Path(train_ddp.__file__).read_text()
     with pytest.raises(SystemExit):

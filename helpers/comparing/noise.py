@@ -14,7 +14,7 @@ differently. So this module answers PyTorch's random operators itself, below aut
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Site = tuple[str, int, str, int]  # The function and line that draw, the operator, the dimensions.
 Shapes = dict[Site, tuple[int, ...]]
+Seen = dict[int, tuple[int, ...]]  # The shapes of one draw, by the samples that its run had.
 
 _UNIFORM = {"rand", "rand_like", "uniform"}
 _NORMAL = {"randn", "randn_like", "normal"}
@@ -56,7 +57,7 @@ class RepeatableNoise(TorchDispatchMode):
         given = dict(zip((a.name for a in op._schema.arguments), args, strict=False))
         given |= kwargs or {}
         shape = given["self"].shape if name == "multinomial" else result.shape
-        site = (*_caller(), name, len(shape))
+        site = (*calling_line(), name, len(shape))
         self.shapes.setdefault(site, tuple(shape))
         self._repeats[site] += 1
         if self._repeats[site] > _MOST_REPEATS:
@@ -76,6 +77,12 @@ class RepeatableNoise(TorchDispatchMode):
         if all(size == 1 for sizes in (seen.values() or [shape]) for size in sizes):
             return torch.full(tuple(shape), self._quantile, dtype=torch.float64)
         hashed = torch.tensor(zlib.crc32(repr(site).encode()))
+        for index in self._coordinates(shape, seen):
+            hashed = _scramble(hashed.unsqueeze(-1) + index * 0x9E3779B1)
+        return ((hashed >> 9).double() + 0.5) / 2**23  # 23 bits, so that fp32 never rounds to 1.
+
+    def _coordinates(self, shape: Sequence[int], seen: Seen) -> Iterator[Tensor]:
+        """Yield, for each dimension, the numbers from which its values' noise is hashed."""
         for dim, size in enumerate(shape):
             index = torch.arange(size)
             sizes = {count: sizes[dim] for count, sizes in seen.items()}
@@ -83,8 +90,28 @@ class RepeatableNoise(TorchDispatchMode):
                 index %= self._period
             elif len(set(sizes.values())) > 1:
                 index *= 0  # Such as all of a batch's tokens: we cannot tell whose each row is.
-            hashed = _scramble(hashed.unsqueeze(-1) + index * 0x9E3779B1)
-        return ((hashed >> 9).double() + 0.5) / 2**23  # 23 bits, so that fp32 never rounds to 1.
+            yield index
+
+
+class NoiseOfShares(RepeatableNoise):
+    """Gives a batch of `samples`, joined from several shares, the noise that each share had.
+
+    The shares ran first, under `RepeatableNoise` with nothing known. `shapes` are one share's. So
+    the batch is the first dimension that has become a multiple of what it was.
+    """
+
+    def __init__(self, samples: int, shapes: Shapes) -> None:
+        super().__init__(period=1, known={0: shapes})
+        self._samples = samples
+        self.is_exact = True  # False once a draw's shape has left the batch dimension in doubt.
+
+    def _coordinates(self, shape: Sequence[int], seen: Seen) -> Iterator[Tensor]:
+        has_batch = False
+        for size, before in zip(shape, seen.get(0, shape), strict=True):
+            is_batch = not has_batch and size > before and size % before == 0
+            has_batch |= is_batch
+            self.is_exact &= size == before or (is_batch and size == self._samples)
+            yield torch.arange(size) % (before if is_batch else size)
 
 
 def _from_uniform(name: str, given: dict[str, Any], uniform: Tensor) -> Tensor | None:
@@ -116,12 +143,12 @@ def _scramble(numbers: Tensor) -> Tensor:
 
 
 _GO_BETWEENS = (
-    *("torch.", "helpers.emulation.", "helpers.usercode."),
-    *("helpers.auditing.noise.", "helpers.auditing.statistics."),
+    "torch.",
+    *(f"helpers.{part}." for part in ("comparing", "emulation", "rehearsal", "usercode")),
 )
 
 
-def _caller() -> tuple[str, int]:
+def calling_line() -> tuple[str, int]:
     """Name the innermost function and line that are neither PyTorch's nor this package's."""
     frame = sys._getframe(1)
     while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):

@@ -27,18 +27,19 @@ def _fields(value: Any) -> list[Any] | None:
     return list(vars(value).values()) if hasattr(value, "__dict__") else None
 
 
-def _leaves(value: Any, depth: int = 6) -> Iterator[Any]:
+def leaves(value: Any, depth: int = 6) -> Iterator[Any]:
+    """Yield the tensors, images, numbers and texts in a sample."""
     fields = _fields(value) if depth else None  # An object may refer to itself.
     if fields is None:
         yield value
     else:
         for part in fields:
-            yield from _leaves(part, depth - 1)
+            yield from leaves(part, depth - 1)
 
 
 def sample_bytes(sample: Any) -> int:
     """Estimate a sample's size. A number counts 8 bytes, as it would in a tensor."""
-    return max(1, sum(map(_leaf_bytes, _leaves(sample))))
+    return max(1, sum(map(_leaf_bytes, leaves(sample))))
 
 
 def _leaf_bytes(leaf: Any) -> int:
@@ -54,7 +55,7 @@ def _leaf_bytes(leaf: Any) -> int:
 def labels_of(sample: Any) -> list[tuple[int, int]]:
     """List the single whole numbers in a sample, each with its position. A long list has none."""
     found = []
-    for position, leaf in enumerate(islice(_leaves(sample), _MOST_FIELDS + 1)):
+    for position, leaf in enumerate(islice(leaves(sample), _MOST_FIELDS + 1)):
         if position == _MOST_FIELDS:
             return []
         if isinstance(leaf, Tensor | np.ndarray) and math.prod(leaf.shape) == 1:
@@ -83,13 +84,13 @@ def largest_first(samples: list[Any]) -> list[Any]:
     return [samples[index] for index in dict.fromkeys(order)]
 
 
-def fingerprint(sample: Any) -> bytes:
+def fingerprint(sample: Any) -> int:
     """Hash a sample's contents."""
     digest = hashlib.sha256()
-    for leaf in _leaves(sample):
+    for leaf in leaves(sample):
         if isinstance(leaf, Tensor):
             dense = leaf.detach().cpu().to_dense()
             leaf = (dense.double() if dense.is_floating_point() else dense).numpy()
         has_bytes = isinstance(leaf, np.ndarray | Image)
         digest.update(leaf.tobytes() if has_bytes else repr(leaf).encode())
-    return digest.digest()
+    return int.from_bytes(digest.digest()[:8])

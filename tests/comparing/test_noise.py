@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers.auditing.noise import RepeatableNoise
-from helpers.auditing.vectors import compress, distance
+from helpers.comparing.gaps import compress, distance
+from helpers.comparing.noise import RepeatableNoise
 
 # Each takes the batch size and the padded length, and returns (sample, time, ...) values.
 DRAWS = {
