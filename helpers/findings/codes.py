@@ -20,6 +20,8 @@ CODES = {
     "unused-parameters": ("error", "03_gradient_averaging"),
     "out-of-memory": ("error", "07_memory_dp_vs_ddp"),
     "ranks-diverge": ("warning", "03_gradient_averaging"),
+    "differs-from-one-device": ("warning", "03_gradient_averaging"),
+    "validation-leak": ("warning", _TRAINING_LOOP),
     "same-samples": ("warning", "02_ddp_per_process_batch"),
     "missed-samples": ("warning", "02_ddp_per_process_batch"),
     "same-order": ("warning", "02_ddp_per_process_batch"),

@@ -7,6 +7,7 @@ Each appends its events to a file in the scratch folder, where they also survive
 import io
 import os
 import pickle
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +19,17 @@ import psutil
 from helpers.findings.rules import BatchNorm
 from helpers.workers.errors import Place
 
-_NOT_CHECKPOINTS = {".txt", ".log", ".csv", ".json", ".jsonl", ".yaml", ".yml", ".png", ".jpg"}
+_NOT_CHECKPOINTS = {".txt", ".md", ".log", ".csv", ".json", ".jsonl", ".yaml", ".yml", ".toml"}
+_NOT_CHECKPOINTS |= {".png", ".jpg", ".jpeg", ".gif", ".svg", ".pdf", ".html", ".py"}
+
+
+@dataclass(frozen=True)
+class Probe:
+    """How the first step is to be recorded, for the comparison with one device."""
+
+    fixed_statistics: bool = False  # Of BatchNorm.
+    most_samples: int | None = None  # To keep of each batch.
+    replay: Path | None = None  # A pickled `Replay`.
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,9 @@ class Plan:
     module: str | None = None  # The script's dotted name, if it is run as by `python -m`.
     cut_training: bool = True
     cut_validation: bool = True
+    probe: Probe | None = None
+    stop_after: int | None = None  # Steps. A run that only serves a comparison ends at once then.
+    resumes_by_flag: bool = False  # Then any save will do, also one that was not looked for.
     resume_from: Path | None = None  # The folder of an earlier run's `Snapshot`.
 
     def is_running(self) -> bool:
@@ -67,9 +81,11 @@ class Epoch:
     line: str | None  # Where the loader was made.
     length: int | None  # In batches, before any cut.
     source: str  # "sampler", "weighted" or "stream".
+    dataset_length: int | None = None
     indices: np.ndarray | None = None  # Of the whole epoch, in the data set behind any `Subset`.
     last_batch: int | None = None
     shuffled: bool = False
+    follows_the_epoch: bool = False  # Whether its sampler has `set_epoch`.
     shared_out: int | None = None  # The samples of a stock `DistributedSampler`, for all ranks.
     padded_from: int | None = None  # The samples that a padding `DistributedSampler` shares out.
     sampler: dict[str, int] | None = None  # A `DistributedSampler`'s rank, seed and epoch.
@@ -81,6 +97,15 @@ class EpochEnded:
     cut: bool
     batches: int
     communicates: bool  # Whether each batch came with a collective.
+
+
+@dataclass(frozen=True)
+class WholeEpoch:
+    """The contents of a pass, with those that a cut left out."""
+
+    number: int
+    samples: list[int]  # A digest of each.
+    batches: int
 
 
 @dataclass(frozen=True)
@@ -101,6 +126,9 @@ class Draw:
     dropout: bool = False
     rows: int | None = None
     generator: str = "own"  # Or one of the global ones: "torch", "np.random" or "random".
+    host_state: int = (
+        0  # Unlike `state`, never that of a pretend GPU, which no checkpoint restores.
+    )
 
 
 @dataclass(frozen=True)
@@ -109,7 +137,8 @@ class Batch:
     size: int | None
     worker: int | None
     draws: list[Draw]  # Made while it was loaded.
-    rows: list[int]  # A digest of each sample, if the loader has no indices.
+    samples: list[int]  # Their indices, or for a stream their digests.
+    position: int  # In its pass.
 
 
 @dataclass(frozen=True)
@@ -130,6 +159,8 @@ class Forward:
     training: bool
     strategy: str = ""  # "dp", "ddp", "fsdp", or "" for a bare model.
     nan_input: bool = False
+    positions: int = 0  # Of its token ids, if it has any. Padding counts too.
+    tokens: int | None = None  # Without the padding, if something shows which that is.
     synced: bool = False  # Whether DDP will all-reduce its gradients.
     chunks: list[int] = field(default_factory=list)  # DataParallel's.
     devices: int = 1
@@ -160,6 +191,7 @@ class Weight:
     dtype: str
     before: int  # Its digest before this step.
     gradient: str  # "none", "zero", "nonzero" or "nan".
+    gradient_length: float
     owned: bool  # By the optimizer that stepped. Otherwise by no optimizer at all.
     in_model: bool
     sharded: bool
@@ -176,6 +208,18 @@ class Step:
     reused_gradients: bool = False  # Whether those of its step before were never cleared.
     state_before: int | None = None  # A digest of the optimizer's state, if it has any.
     state_after: int | None = None
+    schedule_length: int | None = (
+        None  # In the scheduler's own steps, if it has an attribute for it.
+    )
+    scheduled_by_library: bool = False  # Whether a library's code steps the scheduler.
+    when: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The first step's `Record` is complete."""
+
+    file: Path
 
 
 @dataclass(frozen=True)
@@ -206,10 +250,11 @@ def is_checkpoint(file: Path) -> bool:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A copy of the script's files, from just after it saved one that it had looked for."""
+    """A copy of the script's files, from just after a save that it may resume from."""
 
     folder: Path
-    name: str  # Of that file.
+    name: str  # Of the file that it had looked for, or else of the first.
+    checkpoints: dict[Path, int]  # The files that this rank saved then, with their sizes.
     steps: int  # Made before it was saved.
     when: float
 
@@ -224,7 +269,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Noticed:
+class Observation:
     """Something that the rules have to know of, such as "validation" or "join"."""
 
     what: str

@@ -1,6 +1,7 @@
 """Reading a run's events as they come, and deciding when it is over."""
 
 import io
+import pickle
 import time
 
 from helpers.rehearsal import events
@@ -17,11 +18,12 @@ JOINING = 30.0  # Seconds to wait for ranks that a script starts in a way that w
 
 
 class Follower:
-    def __init__(self, processes: Processes, as_torchrun: bool) -> None:
-        self._processes = processes
+    def __init__(self, processes: Processes, as_torchrun: bool, label: str) -> None:
+        self._processes, self._label = processes, label
         self.run = Run(processes.plan, as_torchrun=as_torchrun)
         self._reader = events.Reader(processes.plan)
         self._checker: CollectiveChecker | None = None
+        self._exits: dict[int, int | None] = {}  # Of the processes that we started, by id.
         self._blocked: dict[int, bool] = {}
         self._since: dict[str, float] = {}
 
@@ -34,7 +36,7 @@ class Follower:
                     return
                 if (text := f"{self._progress()}, {time.monotonic() - start:.0f} s") != bar.text:
                     bar.show(text)
-                time.sleep(0.05)
+                time.sleep(0.02)
         except KeyboardInterrupt:
             self._read()  # What happened since the last look belongs in the report too.
             raise
@@ -43,23 +45,24 @@ class Follower:
 
     def _progress(self) -> str:
         if not (ranks := [log for log in self.run.ranks() if log.of(events.Backward)]):
-            return "Rehearsal: waiting for the first batch"
+            return f"{self._label}: waiting for the first batch"
         steps, batches = len(ranks[0].steps()), len(ranks[0].of(events.Backward))
-        return f"Rehearsal: step {steps} of {self.run.plan.steps}, batch {batches}"
+        last = self.run.plan.stop_after or self.run.plan.steps
+        return f"{self._label}: step {steps} of {last}, batch {batches}"
 
     def _is_over(self) -> bool:
         run = self.run
         # Before reading, so that whatever a process said before it ended is known.
-        exits = [(child.pid, child.poll()) for child in self._processes.children]
+        exits = self._exits = self._processes.exit_codes()
         launch_error = self._processes.launch_error
         self._read()
-        for pid, code in exits:
-            log = run.logs.setdefault(pid, Log())
+        for pid, code in exits.items():
+            log = run.logs.setdefault(pid, Log(pid=pid))
             if code is not None and (log.goes_on or not log.has_ended()):
                 log.add(events.Crashed("", _describe_exit(code)) if code else events.Finished())
                 if self._checker and log.rank is not None and not code:
                     self._checker.add(log.rank, messages.Returned(b""))
-        if self.run.as_torchrun and self._is_not_for_torchrun():
+        if run.as_torchrun and exits and not run.plan.stop_after and self._is_not_for_torchrun():
             run.wrong_start = True
             return True
         if (ranks := run.ranks()) and all(log.of(events.Stopped) for log in ranks) and not run.hang:
@@ -89,10 +92,13 @@ class Follower:
 
     def _read(self) -> None:
         for pid, event in self._reader.new_events():
-            log = self.run.logs.setdefault(pid, Log())
+            log = self.run.logs.setdefault(pid, Log(pid=pid))
             if not isinstance(event, events.Announced):
                 log.add(event)
-            if isinstance(event, events.Joined):
+            if isinstance(event, events.Recorded):
+                self.run.records[pid] = pickle.loads(event.file.read_bytes())
+                event.file.unlink()
+            elif isinstance(event, events.Joined):
                 log.rank = event.rank
                 self._checker = self._checker or CollectiveChecker(event.world_size)
             elif isinstance(event, events.Announced) and self._checker and log.rank is not None:
@@ -102,7 +108,7 @@ class Follower:
                         self._blocked[log.rank] = not message.main_thread_working
 
     def _is_not_for_torchrun(self) -> bool:
-        started = {child.pid for child in self._processes.children}
+        started = self._exits
         logs = self.run.logs.items()
         if any(log.rank is not None for pid, log in logs if pid not in started):
             return True
@@ -156,7 +162,7 @@ class Follower:
         return True
 
     def _started_logs(self) -> list[Log]:
-        return [self.run.logs.get(child.pid, Log()) for child in self._processes.children]
+        return [self.run.logs.get(pid, Log()) for pid in self._exits]
 
     def _waits_for_a_stopped_rank(self) -> bool:
         """Ranks can reach the last step at different times, as they do under `join()`."""

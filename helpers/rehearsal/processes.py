@@ -1,5 +1,6 @@
 """Starting a target's processes in a scratch folder of their own, and ending all of them."""
 
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -9,14 +10,18 @@ from pathlib import Path
 
 import torch
 
+from helpers.guards import trackers
 from helpers.processes.starting import start_python
 from helpers.processes.trees import kill_tree
 from helpers.processes.watchdog import end_with_this_process
 from helpers.rehearsal import setup
 from helpers.rehearsal.events import Plan
+from helpers.rehearsal.fork_server import Request
 from helpers.usercode import launchers
 from helpers.usercode.ownership import HELPERS
 from helpers.workers.launcher import launch
+from helpers.workers.preloading import preloaded
+from helpers.workers.system import start_method
 
 # Python imports `sitecustomize` as it starts. So this reaches every Python that the script starts,
 # by `mp.spawn` or in any other way. If it failed, Python would go on without the guards.
@@ -31,48 +36,125 @@ try:
         from helpers.rehearsal import setup
         del sys.path[0]
         setup.set_up(pickle.loads({plan!r}))
-        if {has_own_helpers}:  # The script's `import helpers` must find its own module.
-            del sys.modules["helpers"]
 except BaseException:
     traceback.print_exc()
     os._exit(1)
 """
+# The garbage collector is off, which makes importing quicker. The server turns it on again.
+_FORK_SERVER = """
+import gc, sys
+gc.disable()
+sys.path.insert(0, {root!r})
+from helpers.rehearsal.fork_server import serve
+del sys.path[0]
+serve()
+"""
+_ROOT = str(Path(HELPERS).resolve().parent)
+
+
+class ForkServer:
+    """The caller's end of `fork_server`. The server starts with the first request."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._exit_codes: dict[int, int | None] | None = {}  # None until the forks are known.
+
+    def fork(self, request: Request) -> None:
+        if self._process is None:
+            self._server, theirs = multiprocessing.Pipe()
+            program = ["-u", "-c", _FORK_SERVER.format(root=_ROOT)]
+            # Libraries read some of their switches as they are imported.
+            environment = request.environments[0] | trackers.SWITCHES
+            for name in (*launchers.TORCHRUN_VARIABLES, "TORCHELASTIC_RUN_ID"):
+                environment.pop(name, None)
+            # Without our `sitecustomize`, which would tie the server to this run.
+            environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
+            with theirs, open(request.plan.scratch / "output-0", "wb") as output:
+                streams = {"stdin": theirs.fileno(), "stdout": output, "stderr": output}
+                self._process = start_python(program, environment, **streams)
+            end_with_this_process(self._process.pid)
+        self._exit_codes = None
+        self._server.send(request)
+
+    def exit_codes(self, timeout: float = 0) -> dict[int, int | None]:
+        """Map each fork of the latest request to its exit code, or to None while it runs."""
+        assert self._process
+        try:
+            while self._server.poll(timeout):
+                if isinstance(message := self._server.recv(), list):
+                    self._exit_codes = dict.fromkeys(message)
+                    for pid in message:
+                        end_with_this_process(pid)
+                elif self._exit_codes:
+                    self._exit_codes.update([message])
+                timeout = 0
+        except (EOFError, OSError):  # It has died, perhaps for lack of memory.
+            code = self._process.wait() or 1
+            self._exit_codes = dict.fromkeys(self._exit_codes or [self._process.pid], code)
+        return self._exit_codes or {}
+
+    def end_forks(self) -> None:
+        if not self.exit_codes():  # It is still importing.
+            return self.close()
+        for pid in self.exit_codes():
+            kill_tree(pid)
+        while None in self.exit_codes().values():
+            self.exit_codes(timeout=1)
+        if self._process and self._process.poll() is not None:
+            self.close()
+
+    def close(self) -> None:
+        if self._process:
+            kill_tree(self._process.pid)
+            self._process.wait()
+            self._server.close()
+            self._process = None
 
 
 class Processes:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.children: list[subprocess.Popen[bytes]] = []
         self.launch_error: BaseException | None = None
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._server: ForkServer | None = None
         self._launcher: threading.Thread | None = None
 
-    def start_script(self, command: list[str], as_torchrun: bool) -> None:
-        folder = Path.cwd().resolve() if self.plan.module else Path(command[0]).resolve().parent
-        own_helpers = [*folder.glob("helpers.py"), *folder.glob("helpers/*.py")]
-        environment = {
+    def exit_codes(self) -> dict[int, int | None]:
+        """Map each of a script's processes that we started to its exit code, if it has ended."""
+        if self._server:
+            return self._server.exit_codes()
+        return {child.pid: child.poll() for child in self._children}
+
+    def start_script(self, command: list[str], as_torchrun: bool, server: ForkServer) -> None:
+        shared = {
             name: value
             for name, value in os.environ.items()
             if name not in launchers.TORCHRUN_VARIABLES and not name.startswith("SLURM_")
         }
-        environment |= self._prepare(bool(own_helpers) and folder != _root())
-        python = ["-u", "-c", "from sitecustomize import setup; setup.run_script()"]
+        shared |= self._prepare()
         devices = self.plan.devices
-        for rank in range(devices if as_torchrun else 1):
-            if as_torchrun:
-                environment |= launchers.torchrun_variables(rank, devices)
+        ranks = [shared | launchers.torchrun_variables(rank, devices) for rank in range(devices)]
+        environments = ranks if as_torchrun else [shared]
+        if start_method("gloo") == "fork":
+            server.fork(Request(self.plan, command, environments))
+            self._server = server
+            return
+        python = ["-u", "-c", "from sitecustomize import setup; setup.run_script()"]
+        for rank, environment in enumerate(environments):
             with open(self.plan.scratch / f"output-{rank}", "wb") as output:
                 streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
                 child = start_python([*python, *command], environment, **streams)
             end_with_this_process(child.pid)
-            self.children.append(child)
+            self._children.append(child)
 
     def start_function(self, call: bytes) -> None:
         """`launch` runs in a thread, since its ranks never return: they wait to be ended."""
-        arguments = self.plan, self._prepare(has_own_helpers=False), call
+        arguments = self.plan, self._prepare(), call
 
         def run() -> None:
             try:
-                launch(setup.run_function, *arguments, world_size=self.plan.devices)
+                with preloaded([setup.__name__] if start_method("gloo") == "fork" else []):
+                    launch(setup.run_function, *arguments, world_size=self.plan.devices)
             except Exception as error:
                 self.launch_error = error
 
@@ -80,24 +162,24 @@ class Processes:
         self._launcher.start()
 
     def stop(self) -> None:
-        for child in self.children:
+        if self._server:
+            self._server.end_forks()
+        for child in self._children:
             kill_tree(child.pid)
             child.wait()
         (self.plan.scratch / "running").unlink(missing_ok=True)  # Any other process watches this.
         if self._launcher:
             self._launcher.join()
 
-    def _prepare(self, has_own_helpers: bool) -> dict[str, str]:
+    def _prepare(self) -> dict[str, str]:
         """Fill the scratch folder, and return the environment variables that point into it."""
         scratch = self.plan.scratch
         for name in ("events", "site"):
             (scratch / name).mkdir()
         (scratch / "running").touch()
         if self.plan.resume_from:
-            shutil.move(self.plan.resume_from, scratch / "files")
-        program = _SITECUSTOMIZE.format(
-            root=str(_root()), plan=pickle.dumps(self.plan), has_own_helpers=has_own_helpers
-        )
+            shutil.copytree(self.plan.resume_from, scratch / "files", symlinks=True)
+        program = _SITECUSTOMIZE.format(root=_ROOT, plan=pickle.dumps(self.plan))
         (scratch / "site" / "sitecustomize.py").write_text(program, "utf-8")
         paths = filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")])
         return {
@@ -110,7 +192,3 @@ class Processes:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": "29500",  # Libraries insist on one. Nothing listens there.
         }
-
-
-def _root() -> Path:
-    return Path(HELPERS).resolve().parent

@@ -3,25 +3,28 @@
 import math
 import os
 import re
-import shutil
+import shlex
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 from helpers.guards import kernel, real_files
 from helpers.rehearsal import events
-from helpers.rehearsal.following import Follower
-from helpers.rehearsal.processes import Processes
+from helpers.rehearsal.comparisons.runs import compare
+from helpers.rehearsal.job import Job
 from helpers.rehearsal.report import Rehearsal, write_report
 from helpers.rehearsal.run import Run
-from helpers.workers import pickling, rank, torchrun
+from helpers.usercode.machine import free_memory
+from helpers.workers import rank, torchrun
 from helpers.workers.launcher import MOST_RANKS
+from helpers.workers.system import start_method
+
+# Before it has any model. A fork shares the libraries' pages with the other ranks.
+_BYTES_OF_A_RANK = {"fork": 120 * 2**20, "spawn": 400 * 2**20}
 
 
 def rehearse(
@@ -31,8 +34,10 @@ def rehearse(
     steps: int = 6,
     timeout: float | None = 600,
     module: bool = False,
+    resume_with: str | None = None,
+    resume_devices: int | None = None,
 ) -> Rehearsal:
-    """Run training code that was written for GPUs on CPU ranks, and report on its batch.
+    """Run training code that was written for GPUs on CPU ranks, and hold it against one device.
 
     The code is not changed. Files that it writes go to a scratch folder, which is then removed.
 
@@ -45,78 +50,49 @@ def rehearse(
         steps: The optimizer steps to run. Epochs are cut short, so that these span two of them.
         timeout: Seconds after which to stop, and report what has been seen. None for no limit.
         module: Whether `target` is a module's dotted name, to be run as by `python -m`.
+        resume_with: The arguments that make it resume, such as "--resume {}". `{}` stands for the
+            file or folder that it has saved.
+        resume_devices: The number of GPUs to resume on, if that is not `devices`.
     """
-    _check_arguments(devices, steps, timeout)
+    _check_arguments(devices, steps, timeout, resume_devices)
+    flags = _split_flags(resume_with)
     deadline = time.monotonic() + (timeout or math.inf)
     folders = [os.getcwd(), *(os.fspath(a) for a in args if isinstance(a, str | Path))]
-    call: bytes | list[str]
     if callable(target):
-        name, call = getattr(target, "__name__", "a function"), pickling.pack_call(target, args)
+        name, call = getattr(target, "__name__", "a function"), (target, *args)
     else:
         script = _find_module(str(target)) if module else _check_script(target)
-        name, call = str(target) if module else script.name, [str(script), *map(str, args)]
+        name, call = str(target) if module else script.name, (str(script), *map(str, args))
         folders += [str(script.parent), *(word.partition("=")[2] for word in call)]
     stamps = {} if kernel.has_landlock() else real_files.stamp_files(folders)
 
-    with ExitStack() as cleanup:
-        job = _Job(call, int(devices), int(steps), deadline, name if module else None, cleanup)
-        run = job.run(as_torchrun=False) if isinstance(call, bytes) else _run_script(job, call[0])
+    basics = int(devices), int(steps), os.getpid(), kernel.has_landlock(), name if module else None
+    plan = events.Plan(Path(), *basics, probe=events.Probe(), resumes_by_flag=bool(flags))
+    with Job(call, deadline) as job:
+        run = job.run(plan, as_torchrun=False) if callable(target) else _run_script(job, plan)
         if cuts := _cuts_to_leave_out(run):
-            uncut = job.run(run.as_torchrun, **cuts)
+            uncut = job.run(replace(plan, **cuts), run.as_torchrun)
             run = run if uncut.stopped_early else uncut
-        resumed = None
-        if (saved := run.snapshot()) and not (run.stopped_early or run.hang or run.crash()):
-            resumed = job.run(run.as_torchrun, resume_from=saved.folder, **cuts)
-    return write_report(name, run, resumed, real_files.changed_files(stamps))
+        compared = compare(job, run, flags, int(resume_devices or devices))
+    return write_report(name, run, compared, real_files.changed_files(stamps))
 
 
-@dataclass(frozen=True)
-class _Job:
-    target: bytes | list[str]  # A pickled call, or a command line.
-    devices: int
-    steps: int
-    deadline: float
-    module: str | None
-    cleanup: ExitStack  # Removes the scratch folders. A resumed run needs that of the run before.
-
-    def run(self, as_torchrun: bool, **options: Any) -> Run:
-        scratch = Path(tempfile.mkdtemp(prefix="bl")).resolve()
-        self.cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        basics = scratch, self.devices, self.steps, os.getpid(), kernel.has_landlock(), self.module
-        processes = Processes(events.Plan(*basics, **options))
-        follower = Follower(processes, as_torchrun)
-        try:
-            if isinstance(self.target, bytes):
-                processes.start_function(self.target)
-            else:
-                processes.start_script(self.target, as_torchrun)
-            follower.follow(self.deadline)
-        except KeyboardInterrupt:
-            follower.run.stopped_early = "an interrupt"
-        finally:
-            processes.stop()
-        if (output := scratch / "output-0").exists():
-            follower.run.output = output.read_text("utf-8", "replace")
-        real_files.keep_downloads(scratch)
-        return follower.run
-
-
-def _run_script(job: _Job, script: str) -> Run:
-    """Start it as torchrun would or as one process, and the other way if that did not suit it.
+def _run_script(job: Job, plan: events.Plan) -> Run:
+    """Start it as torchrun would, or as one process. If it fails so, try the other way.
 
     Its text only decides which way is tried first.
     """
-    text = Path(script).read_bytes()
+    text = Path(job.call[0]).read_bytes()
     starts_itself = re.search(rb"spawn\(|\bProcess\(|\bDataParallel\(", text)
-    first = job.run(as_torchrun=not starts_itself or b"local_rank" in text.lower())
-    if _suited_it(first):
+    first = job.run(plan, as_torchrun=not starts_itself or b"local_rank" in text.lower())
+    if _was_started_rightly(first):
         return first
-    second = job.run(not first.as_torchrun)
+    second = job.run(plan, not first.as_torchrun)
     ranks, alone = (first, second) if first.as_torchrun else (second, first)
     return alone if ranks.wrong_start or alone.uses_several_devices() else ranks
 
 
-def _suited_it(run: Run) -> bool:
+def _was_started_rightly(run: Run) -> bool:
     if not run.as_torchrun:
         return run.uses_several_devices() or bool(run.stopped_early)
     # Copies of a script for one process can trip each other up, as when both make a folder.
@@ -124,7 +100,7 @@ def _suited_it(run: Run) -> bool:
     return not (run.wrong_start or tripped)
 
 
-def _cuts_to_leave_out(run: Run) -> dict[str, bool]:
+def _cuts_to_leave_out(run: Run) -> dict[str, Any]:
     """A script that counts on an epoch's length may have crashed only because we cut it."""
     if not (found := run.crash()):
         return {}
@@ -139,8 +115,10 @@ def _cuts_to_leave_out(run: Run) -> dict[str, bool]:
     return {"cut_training": False, "cut_validation": False} if counted else {}
 
 
-def _check_arguments(devices: Any, steps: Any, timeout: Any) -> None:
-    for name, value, most in (("devices", devices, MOST_RANKS), ("steps", steps, 10_000)):
+def _check_arguments(devices: Any, steps: Any, timeout: Any, resume_devices: Any) -> None:
+    counts = [("devices", devices, MOST_RANKS), ("steps", steps, 10_000)]
+    counts += [] if resume_devices is None else [("resume_devices", resume_devices, MOST_RANKS)]
+    for name, value, most in counts:
         if (
             isinstance(value, bool)
             or not isinstance(value, Integral)
@@ -151,6 +129,20 @@ def _check_arguments(devices: Any, steps: Any, timeout: Any) -> None:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if rank.number is not None or torchrun.is_active():
         raise RuntimeError("rehearse starts its own ranks. Call it outside launch and torchrun.")
+    each, ranks = _BYTES_OF_A_RANK[start_method("gloo")], max(devices, resume_devices or 0)
+    if ranks * each > (free := free_memory()):
+        raise ValueError(
+            f"{ranks} ranks need at least {ranks * each / 2**30:.1f} GiB, and {free / 2**30:.1f} "
+            f"GiB is free. Rehearse with at most {free // each} devices: most faults show on 2."
+        )
+
+
+def _split_flags(resume_with: Any) -> list[str]:
+    if resume_with is None:
+        return []
+    if not isinstance(resume_with, str) or not resume_with.strip():
+        raise ValueError(f'resume_with must be text such as "--resume {{}}", not {resume_with!r}')
+    return shlex.split(resume_with.replace("\\", "\\\\"))  # A backslash is part of a Windows path.
 
 
 def _find_module(name: str) -> Path:

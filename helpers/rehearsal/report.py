@@ -5,6 +5,7 @@ import json
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from helpers.comparing.gaps import ROUNDING
 from helpers.findings.codes import (
     Finding,
     counted,
@@ -14,16 +15,9 @@ from helpers.findings.codes import (
     most_serious_first,
 )
 from helpers.rehearsal import events
-from helpers.rehearsal.rules import (
-    failures,
-    loop,
-    randomness,
-    resuming,
-    samples,
-    unchecked,
-    weights,
-)
-from helpers.rehearsal.rules.sizes import Sizes, about_sizes, measure
+from helpers.rehearsal.comparisons.runs import Compared
+from helpers.rehearsal.rules import failures, loop, randomness, samples, unchecked, weights
+from helpers.rehearsal.rules.sizes import Sizes, about_sizes, backwards_of_each_step, measure, usual
 from helpers.rehearsal.run import Run
 
 _STRATEGIES = {"ddp": "DDP", "dp": "DataParallel", "fsdp": "FSDP"}
@@ -38,9 +32,44 @@ class Comparison:
     agreed: list[bool]  # In each step, or one value for the whole run.
 
 
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """What a script does on some number of devices. None means that the run did not show it."""
+
+    per_device_batch: int | None = None  # The largest, if devices differ.
+    accumulate: int | None = None
+    global_batch: int | None = None
+    normalization_batch: int | None = None  # Also None if no BatchNorm is training.
+    tokens_per_step: int | None = None  # The mean of the steps that ran, without padding.
+    padding: float | None = None  # As a fraction of all positions.
+    steps_per_epoch: int | None = None
+    # By group, in each step before the first cut epoch. A later rate might follow from our cut.
+    learning_rates: list[list[float]] = field(default_factory=list)
+
+    def rows(self, steps: int) -> dict[str, str]:
+        """Write each figure that is known. The rate is that of step 1, and of step `steps`."""
+        counts = {
+            "per-device batch": self.per_device_batch,
+            "accumulation": self.accumulate,
+            "global batch": self.global_batch,
+            "normalization batch": self.normalization_batch,
+            "tokens per step": self.tokens_per_step,
+        }
+        rows = {name: f"{count:,}" for name, count in counts.items() if count}
+        if self.padding:
+            rows["padding"] = f"{self.padding:.0%}"
+        if self.steps_per_epoch:
+            rows["steps per epoch"] = f"{self.steps_per_epoch:,}"
+        for step in dict.fromkeys((1, steps)):
+            if 0 < step <= len(self.learning_rates) and (rates := self.learning_rates[step - 1]):
+                name = "learning rate" + f", step {step}" * (steps > 1)
+                rows[name] = ", ".join(list(dict.fromkeys(f"{rate:.4g}" for rate in rates))[:3])
+        return rows
+
+
 @dataclass(frozen=True)
-class Rehearsal:
-    """What `rehearse` saw. A size is None if the run did not get far enough to show it."""
+class Rehearsal(Figures):
+    """What `rehearse` saw, with the `Figures` of all its devices."""
 
     target: str
     devices: int  # As many as the script really used.
@@ -49,12 +78,10 @@ class Rehearsal:
     findings: list[Finding]
     unchecked: list[str]
     strategy: str | None = None  # "ddp", "dp" or "fsdp".
-    per_device_batch: int | None = None  # The largest, if devices differ.
-    global_batch: int | None = None
-    normalization_batch: int | None = None  # Also None if no BatchNorm is training.
-    accumulate: int | None = None
-    steps_per_epoch: int | None = None
-    learning_rates: list[list[float]] = field(default_factory=list)  # In each step, by group.
+    one_device: Figures | None = None  # The same script's, when it is started on one device.
+    gradient_gap: float | None = None  # From one device's gradient, as a fraction of its length.
+    layer_gaps: dict[str, float] = field(default_factory=dict)
+    rounding: float = ROUNDING  # A gap up to this is no finding.
     samples: list[list[int]] = field(default_factory=list)  # Each device's, in the first steps.
     comparisons: list[Comparison] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
@@ -68,76 +95,108 @@ class Rehearsal:
             indented(headline(self.findings, self.unchecked), ""),
         ]
         if self.per_device_batch:
-            rows = {
-                "per-device batch": self.per_device_batch,
-                "accumulation": self.accumulate or "unknown",
-                "global batch": self.global_batch or "unknown",
-                "normalization batch": self.normalization_batch or "no BatchNorm is training",
-                "steps per epoch": self.steps_per_epoch or "unknown",
-            }
-            if self.learning_rates and self.learning_rates[0]:
-                rows["learning rate"] = _describe_rates(self.learning_rates)
-            lines += ["", *(f"  {name:21}{value}" for name, value in rows.items())]
-        measured = f"Measured in {counted(self.steps, 'step')} on one machine's CPU, in fp32."
+            lines += ["", *self._table()]
+        measured = f"Measured on a CPU, in the first {counted(self.steps, 'step')}."
         lines += [indented(" ".join([measured, *self.remarks]))] if self.steps else []
         return "\n".join(lines + describe_findings(self.findings, self.unchecked))
+
+    def _table(self) -> list[str]:
+        both = len(self.one_device.learning_rates) if self.one_device else None
+        rates = self.learning_rates[:both]
+        last = len(rates) if rates and rates[0] != rates[-1] else 1
+        columns = {counted(self.devices, "device"): self.rows(last)}
+        if self.gradient_gap is not None:
+            columns[counted(self.devices, "device")]["gradient gap"] = f"{self.gradient_gap:.1%}"
+        if self.one_device and self.devices > 1:
+            columns = {"1 device": self.one_device.rows(last)} | columns
+        table = [["", *columns]]
+        names = list(columns.values())[-1]
+        table += [[name, *(column.get(name, "") for column in columns.values())] for name in names]
+        widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
+        return [
+            f"  {name:{widths[0]}}"
+            + "".join(f"   {c:>{w}}" for c, w in zip(cells, widths[1:], strict=True))
+            for name, *cells in table
+        ]
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2)
 
 
-def _describe_rates(steps: list[list[float]]) -> str:
-    first, last = (
-        ", ".join(list(dict.fromkeys(f"{rate:.4g}" for rate in groups))[:3])
-        for groups in (steps[0], steps[-1])
-    )
-    return first if first == last else f"{first} in step 1; {last} in step {len(steps)}"
-
-
-def write_report(target: str, run: Run, resumed: Run | None, changed_files: list[str]) -> Rehearsal:
+def write_report(target: str, run: Run, compared: Compared, changed_files: list[str]) -> Rehearsal:
     # The rules below take every rank for a data-parallel one, with a batch of its own.
     judged = not run.splits_the_model()
     ranks, steps, sizes = run.ranks(), run.steps(), measure(run) if judged else None
-    crash = run.crash() or (resumed.crash() if resumed and resumed.noticed("loaded") else None)
     found = failures.about_failure(run) + failures.about_changed_files(changed_files)
-    found += loop.about_files(run) + weights.about_nan(run) + resuming.about_resuming(run, resumed)
+    found += loop.about_files(run) + weights.about_nan(run) + compared.findings
     codes = {one.code for one in found}
     if sizes:
         found += [one for one in about_sizes(run, sizes) if one.code not in codes]
-        found += samples.about_samples(run) + loop.about_the_loop(run, sizes)
+        # Ranks that split the data differently share samples too, and one fix ends both.
+        leaks = "validation-leak" in codes
+        found += [
+            one for one in samples.about_samples(run) if not leaks or one.code != "same-samples"
+        ]
+        found += loop.about_the_loop(run, sizes)
     if steps and judged:
         found += weights.about_stuck_weights(run) + randomness.about_randomness(run, sizes)
         # After these, divergence would only be a symptom.
         if codes.isdisjoint(("hang", "unused-parameters", "not-finite")):
             found += weights.about_divergence(run)
+    crash = run.crash() or compared.crash
     report = Rehearsal(
         target=target,
         devices=sizes.devices if sizes else len(run.joined()) or run.plan.devices,
         steps=steps,
-        complete=bool(steps) and judged and not (resumed or run).stopped_early,
+        complete=bool(steps) and judged and not (run.stopped_early or compared.stopped_early),
         findings=most_serious_first(found),
-        unchecked=unchecked.list_unchecked(run, resumed, sizes),
+        unchecked=unchecked.list_unchecked(run, sizes, compared.unchecked),
         output=run.output,
         traceback=crash[1].traceback if crash else "",
     )
     if not sizes:
         return report
+    gap = compared.gradient.gap
     return dataclasses.replace(
         report,
+        **vars(_figures(run, sizes)),
         strategy=sizes.strategy or None,
-        per_device_batch=max(sizes.shares),
-        global_batch=sum(sizes.shares) * sizes.accumulate if steps else None,
-        normalization_batch=min((norm.samples for norm in sizes.norms), default=None),
-        accumulate=sizes.accumulate if steps else None,
-        steps_per_epoch=sizes.steps_per_epoch,
-        learning_rates=[step.learning_rates for step in ranks[0].steps()],
+        one_device=_figures_of_one_device(compared.one_device),
+        gradient_gap=gap.size if gap else None,
+        layer_gaps=gap.layers if gap else {},
+        rounding=compared.gradient.rounding,
         samples=_first_samples(run, sizes),
         comparisons=_compare(run, found) if len(ranks) > 1 else [],
-        remarks=_remarks(run, resumed, sizes),
+        remarks=_remarks(run, sizes) + compared.remarks,
     )
 
 
-def _remarks(run: Run, resumed: Run | None, sizes: Sizes) -> list[str]:
+def _figures(run: Run, sizes: Sizes) -> Figures:
+    real_steps = run.ranks()[0].steps()[: run.steps_before_a_cut()]
+    return Figures(
+        per_device_batch=max(sizes.shares),
+        accumulate=sizes.accumulate if run.steps() else None,
+        global_batch=sum(sizes.shares) * sizes.accumulate if run.steps() else None,
+        normalization_batch=min((norm.samples for norm in sizes.norms), default=None),
+        tokens_per_step=sizes.tokens if run.steps() else None,
+        padding=sizes.padding,
+        steps_per_epoch=sizes.steps_per_epoch,
+        learning_rates=[step.learning_rates for step in real_steps],
+    )
+
+
+def _figures_of_one_device(run: Run | None) -> Figures | None:
+    """Its first step had the ranks' samples, as did a batch that was read ahead for the second."""
+    if run is None:
+        return None
+    own = run.after_steps(2 if run.plan.probe else 0)
+    if not own.steps() or not (sizes := measure(own)):
+        return None
+    rates = [step.learning_rates for step in run.ranks()[0].steps()]
+    return dataclasses.replace(_figures(own, sizes), learning_rates=rates)
+
+
+def _remarks(run: Run, sizes: Sizes) -> list[str]:
     remarks = []
     if not sizes.from_loader:
         remarks.append("The batch is read from the shape of the model's input.")
@@ -149,8 +208,10 @@ def _remarks(run: Run, resumed: Run | None, sizes: Sizes) -> list[str]:
         )
     if run.noticed("srun"):
         remarks.append("It got Slurm's variables, as from srun.")
-    if resumed and resumed.steps() and resumed.noticed("loaded") and (saved := run.snapshot()):
-        remarks.append(f"It was also resumed from its own `{saved.name}`.")
+    passes = [len(step) for step in backwards_of_each_step(run.ranks()[0])]
+    if not passes[0] == usual(passes) == max(passes):  # Not just a short last step.
+        listed = ", ".join(map(str, passes[:12])) + " ..." * (len(passes) > 12)
+        remarks.append(f"The accumulation changes: the steps had {listed} backward passes.")
     seen = {batch.size for batch in run.ranks()[0].trained_batches() if batch.size}
     if sizes.strategy == "dp" and seen and sum(sizes.shares) > max(seen):
         rows = sum(sizes.shares)

@@ -1,10 +1,11 @@
 """What was seen in one run of the target: each process's events, and how the run ended."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from typing import Any, TypeVar
 
 from helpers.rehearsal import events
+from helpers.rehearsal.replay import Record
 from helpers.workers.errors import CollectiveError
 
 T = TypeVar("T")
@@ -16,6 +17,7 @@ class Log:
     """The events of one process, in order."""
 
     entries: list[Any] = field(default_factory=list)
+    pid: int = 0
     rank: int | None = None
     goes_on: bool = False  # With empty epochs, after it was stopped.
 
@@ -32,8 +34,8 @@ class Log:
             isinstance(e, events.Wrote) and events.is_checkpoint(e.path) for e in since_a_step
         )
 
-    def noticed(self, what: str) -> list[events.Noticed]:
-        return [notice for notice in self.of(events.Noticed) if notice.what == what]
+    def noticed(self, what: str) -> list[events.Observation]:
+        return [notice for notice in self.of(events.Observation) if notice.what == what]
 
     def of(self, kind: type[T]) -> list[T]:
         return [entry for entry in self.entries if isinstance(entry, kind)]
@@ -43,6 +45,11 @@ class Log:
 
     def steps(self, optimizer: int = 0) -> list[events.Step]:
         return [step for step in self.of(events.Step) if step.optimizer == optimizer]
+
+    def whole_epoch(self, epochs: list[events.Epoch]) -> events.WholeEpoch | None:
+        """Return the contents of one of these passes, if they were read."""
+        numbers = {epoch.number for epoch in epochs}
+        return next((e for e in self.of(events.WholeEpoch) if e.number in numbers), None)
 
     def trained_batches(self) -> list[events.Batch]:
         return [batch for backward in self.of(events.Backward) for batch in backward.batches]
@@ -61,6 +68,7 @@ class Log:
 class Run:
     plan: events.Plan
     logs: dict[int, Log] = field(default_factory=dict)  # By process id.
+    records: dict[int, Record] = field(default_factory=dict)  # Of the first step, by process id.
     hang: CollectiveError | None = None
     stopped_early: str = ""  # Why, if it was: "an interrupt" or "the time limit".
     as_torchrun: bool = False
@@ -70,7 +78,7 @@ class Run:
     def of(self, kind: type[T]) -> list[T]:
         return [event for log in self.logs.values() for event in log.of(kind)]
 
-    def noticed(self, what: str) -> list[events.Noticed]:
+    def noticed(self, what: str) -> list[events.Observation]:
         logs = self.joined() + list(self.logs.values())
         return list(dict.fromkeys(notice for log in logs for notice in log.noticed(what)))
 
@@ -78,12 +86,51 @@ class Run:
         """The optimizer steps that every rank has made."""
         return min((len(log.steps()) for log in self.ranks()), default=0)
 
+    def steps_before_a_cut(self) -> int:
+        """Count the first steps, which are exactly those of the real run."""
+        log, steps = self.ranks()[0], 0
+        lengths = {e.number: e.length for epochs in log.trained_epochs()[:1] for e in epochs}
+        cut = {ended.number for ended in log.of(events.EpochEnded) if ended.cut} & lengths.keys()
+        last: events.Batch | None = None
+        for event in log.entries:
+            for batch in event.batches if isinstance(event, events.Backward) else []:
+                if batch.epoch not in lengths:
+                    continue
+                if last and batch.epoch != last.epoch:
+                    # Lightning's epochs are cut by Lightning itself, and not by the loader.
+                    is_short = last.position + 1 < (lengths[last.epoch] or 0)
+                    if last.epoch in cut or (is_short and self.noticed("epoch cut")):
+                        return steps
+                last = batch
+            steps += isinstance(event, events.Step) and event.optimizer == 0
+        return steps
+
+    def after_steps(self, count: int) -> "Run":
+        """Return this run without the backward passes and the steps of its first steps."""
+        logs = {}
+        for pid, log in self.logs.items():
+            last = log.steps()[:count][-1:]
+            end = next(
+                (n + 1 for n, event in enumerate(log.entries) if last and event is last[0]), 0
+            )
+            early = [
+                e for e in log.entries[:end] if not isinstance(e, events.Backward | events.Step)
+            ]
+            logs[pid] = replace(log, entries=early + log.entries[end:])
+        return replace(self, logs=logs)
+
     def strategies(self) -> set[str]:
         return {f.strategy for b in self.of(events.Backward) for f in b.forwards} - {""}
 
     def splits_the_model(self) -> bool:
-        by_hand = self.noticed("ranks share a pass") and not self.strategies()
-        return bool(by_hand or self.noticed("model parallel"))
+        """Whether ranks work on one batch together, each with a part of the model."""
+        # A collective in `forward` may only share a statistic. Then the ranks' weights agree.
+        firsts = [log.steps()[0] for log in self.ranks() if log.steps()]
+        differ = len({tuple(weight.digest for weight in step.weights) for step in firsts}) != 1
+        by_hand = self.noticed("ranks share a pass") or (
+            differ and self.noticed("collective in forward")
+        )
+        return bool((by_hand and not self.strategies()) or self.noticed("model parallel"))
 
     def snapshot(self) -> events.Snapshot | None:
         """Of the first save. If several ranks wrote parts of it, the last one has seen them all."""

@@ -1,6 +1,9 @@
-"""A rehearsal as a figure: which samples each rank got, and what agreed between the ranks."""
+"""A rehearsal as a figure: the gap from one device, the samples, and what the ranks agreed on."""
+
+import math
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter
 
 from helpers.findings.codes import headline
 from helpers.rehearsal.report import Comparison, Rehearsal
@@ -9,18 +12,24 @@ from helpers.views.wording import listing, plural
 
 _ROW, _LEFT = 0.3, 1.75
 _MOST_RANKS, _MOST_SAMPLES, _MOST_STEPS = 8, 16, 8
+_GAPS_HEIGHT, _MOST_LAYER_NAMES = 2.05, 5
 _RIGHT, _WRONG, _GREY = "#DDDDDD", "#B2182B", "#555555"
 
 
 def rehearsal(report: Rehearsal) -> Picture:
-    """Draw each rank's first samples, and whether the ranks agreed on what they should."""
+    """Draw each layer's gap from one device, each rank's samples, and what the ranks agreed on."""
     verdict = headline(report.findings, report.unchecked)
     title = f"{report.target} on {plural(report.devices, 'device')}: {verdict}"
     rows = [row[:_MOST_SAMPLES] for row in report.samples[:_MOST_RANKS] if row]
     samples_height = 0.75 + _ROW * len(rows) if rows else 0
     table_height = 0.45 + _ROW * len(report.comparisons) if report.comparisons else 0
-    picture = Picture(title, max(0.4, samples_height + table_height), _describe(report))
+    gaps_height = _GAPS_HEIGHT if report.layer_gaps else 0
+    height = max(0.4, gaps_height + samples_height + table_height)
+    picture = Picture(title, height, _describe(report))
     sheet = picture.sheet()
+    if report.layer_gaps:
+        _draw_gaps(picture, sheet, report)
+    sheet.set_ylim(height - gaps_height, -gaps_height)  # The rest starts below the gaps.
     if rows:
         _draw_samples(sheet, rows, report)
     if report.comparisons:
@@ -28,6 +37,26 @@ def rehearsal(report: Rehearsal) -> Picture:
     if not rows and not report.comparisons:
         write(sheet, 0.12, 0.15, "No batch was seen, so there is nothing to draw.", color=FAINT)
     return picture
+
+
+def _draw_gaps(picture: Picture, sheet: Axes, report: Rehearsal) -> None:
+    heading = f"The gradient's distance from one device's: {report.gradient_gap:.1%} in all"
+    write(sheet, 0.12, 0.15 - _GAPS_HEIGHT, heading, style="italic")
+    names, gaps = list(report.layer_gaps), list(report.layer_gaps.values())
+    axes = picture.area(0.9, 0.4, WIDTH - 1.2, 1.0)
+    colours = [_WRONG if gap > report.rounding else _GREY for gap in gaps]
+    axes.vlines(range(len(gaps)), 0, gaps, colours, lw=min(14, 300 / len(gaps)))
+    axes.scatter(range(len(gaps)), [0] * len(gaps), 9, colours, clip_on=False)  # For a gap of 0.
+    axes.axhline(report.rounding, color=FAINT, lw=1, ls=":")
+    top = max(1.15 * max(gaps), 2 * report.rounding)
+    axes.set(xlim=(-0.6, len(gaps) - 0.4), ylim=(0, top))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda gap, _: f"{100 * gap:g}%"))
+    axes.locator_params("y", nbins=4)
+    shown = range(0, len(names), math.ceil(len(names) / _MOST_LAYER_NAMES))
+    labels = [name if len(name) <= 18 else f"…{name[-17:]}" for name in names]
+    axes.set_xticks(shown, [labels[index] for index in shown], size=8.5, parse_math=False)
+    note = "Each bar is a layer. Below the dotted line, a gap may be only rounding."
+    write(sheet, 0.9, -0.2, note, size=8.5, color=_GREY)
 
 
 def _draw_samples(sheet: Axes, rows: list[list[int]], report: Rehearsal) -> None:
@@ -53,7 +82,7 @@ def _draw_samples(sheet: Axes, rows: list[list[int]], report: Rehearsal) -> None
         seen.update(row)
     notes = []
     if longest > batch:
-        notes.append("A gap ends a batch.")
+        notes.append("A space ends a batch.")
     if len(seen) < sum(len(set(row)) for row in rows):
         notes.append(f"A hollow box is a sample that another {unit} has too.")
     write(sheet, 0.9, 0.46 + _ROW * len(rows), " ".join(notes), size=8.5, color=_GREY)
@@ -87,6 +116,10 @@ def _describe(report: Rehearsal) -> str:
     same = [row.what for row in report.comparisons if all(row.agreed)]
     differ = [row.what for row in report.comparisons if not all(row.agreed)]
     description = "A row of numbered boxes shows the first samples of each device."
+    if gaps := report.layer_gaps.values():
+        wrong = sum(gap > report.rounding for gap in gaps)
+        layers = f"{wrong} of {plural(len(gaps), 'layer')}"
+        description = f"The gradient of {layers} differs from one device's. {description}"
     if report.comparisons:
         description += f" The same on all ranks: {listing(same)}. Different: {listing(differ)}."
     return description if report.samples else "No batch was seen."

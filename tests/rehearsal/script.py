@@ -63,6 +63,10 @@ LOSS = "loss = nn.functional.cross_entropy(model(x), y)"
 MOVE = "x, y = x.cuda(), y.cuda()"
 
 
+def divided_by(count):
+    return {"loss.backward()": f"(loss / {count}).backward()"}
+
+
 def edited(*edits):
     text = SOUND
     for edit in edits:
@@ -86,6 +90,12 @@ def line_of(text):
 
 def codes(report):
     return [found.code for found in report.findings]
+
+
+def topics(report):
+    """What was not checked, apart from what no rehearsal can see."""
+    beyond = "Whether the schedule ends with the run", "How scores are combined"
+    return [topic for entry in report.unchecked if (topic := entry.split(":")[0]) not in beyond]
 
 
 def sizes(report):

@@ -5,7 +5,17 @@ from typing import NamedTuple
 import pytest
 
 from helpers.findings.codes import CODES
-from tests.rehearsal.script import LOSS, MOVE, STEP, codes, line_of, rehearse_edited, sizes
+from tests.rehearsal.script import (
+    LOSS,
+    MOVE,
+    STEP,
+    codes,
+    divided_by,
+    line_of,
+    rehearse_edited,
+    sizes,
+    topics,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -23,9 +33,8 @@ PLATEAU = {
     "CosineAnnealingLR(optimizer, 400)": "ReduceLROnPlateau(optimizer)",
     "; scheduler.step()": "",
 }
-ACCUMULATE = {STEP: f"if i % 2: {STEP}"}
+ACCUMULATE = {STEP: f"if i % 2: {STEP}"} | divided_by(2)
 NO_SYNC = "with contextlib.nullcontext() if {} else model.no_sync():"
-BACKWARD = f"{LOSS}\n        loss.backward()"
 STREAM = """class Stream(IterableDataset):
     def __iter__(self):
         worker = get_worker_info()
@@ -242,7 +251,7 @@ CASES = {
         "redundant-sync",
         ACCUMULATE,
         "each of the 2 batches",
-        fix={BACKWARD: f"{NO_SYNC.format('i % 2')} {LOSS}; loss.backward()"},
+        fix={f"{LOSS}\n        (loss": f"{NO_SYNC.format('i % 2')} {LOSS}; (loss"},
     ),
     "the schedule steps once for each rank": Case(
         "schedule-ticks",
@@ -374,10 +383,22 @@ CASES = {
 
 def test_the_sound_script_has_no_finding_and_nothing_unchecked():
     report = rehearse_edited()
-    assert (report.findings, report.unchecked) == ([], [])
+    assert (report.findings, topics(report)) == ([], [])
     assert sizes(report) == (8, 16, 8)
     assert (report.accumulate, report.steps_per_epoch, report.steps) == (1, 40, 6)
-    assert "learning rate        0.1 in step 1; 0.09996 in step 6" in repr(report)
+    table = [" ".join(line.split()) for line in repr(report).splitlines()[3:12]]
+    assert table == [
+        "1 device 2 devices",
+        "per-device batch 8 8",
+        "accumulation 1 1",
+        "global batch 8 16",
+        "normalization batch 8 8",
+        "steps per epoch 80 40",
+        "learning rate, step 1 0.1 0.1",
+        "learning rate, step 3 0.09999 0.09999",
+        "gradient gap 0.0%",
+    ]
+    assert report.unchecked[0].endswith("ends after 400 steps. An epoch has 40 steps.")
 
 
 def test_what_did_not_run_is_named_although_the_script_ends_by_itself():
@@ -390,8 +411,7 @@ def test_what_did_not_run_is_named_although_the_script_ends_by_itself():
             "dist.destroy_process_group()": "if False: net.load_state_dict(torch.load('e.pt'))",
         }
     )
-    topics = [entry.partition(":")[0] for entry in report.unchecked]
-    assert topics == [
+    assert topics(report) == [
         "Validation",
         "Saving",
         "Resuming",
@@ -418,4 +438,5 @@ def test_a_fault_is_found_and_its_fix_is_accepted(case):
 def test_every_code_of_a_rehearsal_has_a_case():
     only_audits = {"out-of-memory", "loss-scale", "cross-sample"}
     tested_elsewhere = {"idle-devices", "files-changed", "resume-fails", "resume-differs"}
+    tested_elsewhere |= {"differs-from-one-device", "validation-leak"}
     assert {case.code for case in CASES.values()} >= (set(CODES) - only_audits - tested_elsewhere)

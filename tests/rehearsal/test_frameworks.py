@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from helpers import rehearse
-from tests.rehearsal.script import contents, sizes
+from tests.rehearsal.script import contents, sizes, topics
 
 pytestmark = pytest.mark.slow
 
@@ -105,5 +105,6 @@ def test_a_framework(library, script, normalization_batch, tmp_path):
     assert serious == [], f"{report}\n{report.traceback}"
     assert sizes(report) == (8, 32, normalization_batch)
     assert (report.accumulate, report.steps_per_epoch, report.steps) == (2, 20, 6)
-    assert report.unchecked == []  # So it has validated, and saved.
+    assert topics(report) == []  # So it has validated, and saved.
+    assert report.gradient_gap < 1e-4 and report.one_device.global_batch == 16
     assert contents(tmp_path) == before

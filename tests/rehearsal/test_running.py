@@ -105,7 +105,7 @@ def test_a_module_of_a_package(capsys):
     Path("project/train.py").write_text(edited(edits))
     assert "rehearse it with -m" in rehearse("project/train.py", devices=1).findings[0].fix
     assert main(["rehearse", "-m", "project.train"]) == 0
-    assert "global batch         24" in capsys.readouterr().out
+    assert "global batch 12 24" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.fixture
@@ -139,7 +139,7 @@ def start_command(is_waiting, *arguments):
 def test_an_interrupt_gives_a_report_of_what_was_seen(tmp_path, is_waiting):
     command = start_command(is_waiting, "--devices", "1", "--json", "report.json")
     command.send_signal(signal.SIGTERM)
-    assert "Not checked: everything after step 2." in command.communicate()[0]
+    assert "Not checked: everything after step 2; the gradient" in command.communicate()[0]
     report = json.loads(Path("report.json").read_text())
     assert (command.returncode, report["per_device_batch"], report["findings"]) == (3, 8, [])
     assert processes_in(tmp_path) == []
@@ -164,6 +164,41 @@ def test_no_process_outlives_a_killed_command(tmp_path, is_waiting):
     command.kill()
     command.communicate()
     assert processes_in(tmp_path) == []
+    assert is_waiting()  # Its scratch folder is left, until the next rehearsal.
+    rehearse(print, devices=1)
+    assert not is_waiting()
+
+
+@slow
+@pytest.mark.parametrize("file", ["helpers.py", "helpers/__init__.py", "helpers/memory.py"])
+@pytest.mark.parametrize("start", ["", "spawn"])
+def test_a_script_gets_its_own_helpers_from_a_folder_that_it_adds(file, start, monkeypatch):
+    monkeypatch.setenv("BATCHLAB_START_METHOD", start)
+    for folder in ("scripts", os.path.dirname(file) or "."):
+        os.makedirs(folder, exist_ok=True)
+    Path(file).write_text("BATCH = 12")
+    name = "helpers.memory" if "memory" in file else "helpers"
+    load = f"import sys; sys.path.append(sys.path[0] + '/..')\nfrom {name} import BATCH\n"
+    Path("scripts/train.py").write_text(load + edited({"data, 8": "data, BATCH"}))
+    report = rehearse("scripts/train.py", devices=1, steps=1)
+    assert (report.per_device_batch, report.findings) == (12, []), report
+
+
+@slow
+def test_libraries_that_are_imported_ahead_do_not_change_what_a_script_sees():
+    Path("settings.py").write_text("import os; os.environ['MPLBACKEND'] = 'svg'")
+    Path("tqdm.py").write_text("MINE = True")  # torchvision imports the installed one.
+    start = "import torchvision, tqdm, settings, matplotlib\n"
+    start += "assert matplotlib.get_backend() == 'svg' and tqdm.MINE\n"
+    unseeded = {"torch.manual_seed(rank)": "", MOVE: "x += torch.randn(8, 4) * np.random.rand(4)"}
+    Path("train.py").write_text(start + edited(unseeded))
+    assert rehearse("train.py").findings == []  # So each fork has its own random numbers, too.
+
+
+def test_more_ranks_than_the_memory_holds_are_refused(monkeypatch):
+    monkeypatch.setattr("helpers.rehearsal.rehearsing.free_memory", lambda: 2**30)
+    with pytest.raises(ValueError, match=r"64 ranks need at least .* 1.0 GiB is free"):
+        rehearse(print, devices=64)
 
 
 @slow

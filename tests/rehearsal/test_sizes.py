@@ -7,7 +7,16 @@ import torch
 from torch import nn
 
 from helpers import rehearse
-from tests.rehearsal.script import LOSS, MOVE, STEP, codes, rehearse_edited, sizes
+from tests.rehearsal.script import (
+    LOSS,
+    MOVE,
+    STEP,
+    codes,
+    divided_by,
+    rehearse_edited,
+    sizes,
+    topics,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +51,7 @@ data = Data(640)"""
 LOOPS = {
     "FSDP2": ({WRAP: SHARD, SAVE: SAVE_SHARDS}, (8, 16, 8), 1, 40),
     "FSDP2, accumulating": (
-        {WRAP: SHARD, SAVE: "", STEP: f"if i % 2: {STEP}"},
+        {WRAP: SHARD, SAVE: "", STEP: f"if i % 2: {STEP}"} | divided_by(2),
         (8, 32, 8),
         2,
         20,
@@ -61,7 +70,7 @@ LOOPS = {
     "micro-batches cut from one batch": (
         {
             "DataLoader(data, 8,": "DataLoader(data, 32,",
-            BACKWARD: f"for x, y in zip(x.chunk(4), y.chunk(4)): {LOSS}; loss.backward()",
+            BACKWARD: f"for x, y in zip(x.chunk(4), y.chunk(4)): {LOSS}; (loss / 4).backward()",
         },
         (8, 64, 8),
         4,
@@ -73,7 +82,12 @@ LOOPS = {
         1,
         40,
     ),
-    "a step at the first batch too": ({STEP: f"if i % 4 == 0: {STEP}"}, (8, 64, 8), 4, 10),
+    "a step at the first batch too": (
+        {STEP: f"if i % 4 == 0: {STEP}"} | divided_by(4),
+        (8, 64, 8),
+        4,
+        10,
+    ),
     "no optimizer": (
         {
             "optimizer = torch.optim.SGD(model.parameters(), 0.1)": "",
@@ -164,7 +178,7 @@ LOOPS = {
             LOOP: "for i in range(1000):",
             BACKWARD: "model(torch.randn(35, 20, 4))[0].square().mean().backward()",
             MOVE: "",
-            STEP: f"[dist.all_reduce(p.grad) for p in model.parameters()]; {STEP}",
+            STEP: f"[dist.all_reduce(p.grad.div_(world)) for p in model.parameters()]; {STEP}",
         },
         (20, 40, None),
         1,
@@ -264,8 +278,9 @@ def test_an_optimizer_that_was_built_before_sharding():
 def test_train_ddp_with_fp16_sync_batchnorm_and_accumulation(tmp_path):
     flags = "--amp", "fp16", "--sync-batchnorm", "--accumulate", 3, "--checkpoint", "run.pt"
     report = rehearse(TRAIN_DDP, "--per-device-batch", 4, *flags)
-    assert (report.findings, report.unchecked) == ([], [])
-    assert report.remarks == ["It was also resumed from its own `run.pt`."]
+    assert (report.findings, topics(report)) == ([], ["The end of an epoch"])
+    assert report.remarks[-1] == "It was also resumed from its own `run.pt`."
+    assert report.gradient_gap < 1e-4
     assert (sizes(report), report.accumulate, report.steps_per_epoch) == ((4, 24, 8), 3, 42)
     assert list(tmp_path.iterdir()) == []
 
@@ -291,4 +306,4 @@ def test_dataparallel(batch, batches, found):
 
 def test_dataparallel_with_two_views_of_each_sample():
     report = rehearse(train_with_dataparallel, 16, 2)
-    assert report.remarks == ["DataParallel splits 32 rows, made from a batch of 16 samples."]
+    assert report.remarks[0] == "DataParallel splits 32 rows, made from a batch of 16 samples."

@@ -69,7 +69,7 @@ def _crash(run: Run, log: Log, crash: events.Crashed) -> Finding:
 
 def _shortened(text: str) -> str:
     """A DataLoader worker's error holds a whole traceback, whose last line is the error."""
-    lines = text.strip().splitlines()
+    lines = re.sub(r"\x1b\[\d*m", "", text).strip().splitlines()  # Without a terminal's colours.
     if "Original Traceback" in text:
         return f"{lines[0]} {lines[-1]}"
     return "\n".join(lines[:_MOST_LINES])[:600]
@@ -150,7 +150,7 @@ def _uneven_loaders(run: Run) -> list[Finding]:
     ]
     loaders = first_epochs(ranks) if _is_distributed(ranks[0]) else []
     for epochs in [*loaders, *zip(*talking, strict=False)]:
-        lengths = [epoch.length for epoch in epochs]
+        lengths = [_length(log, epoch) for log, epoch in zip(ranks, epochs, strict=True)]
         if None not in lengths and len(set(lengths)) > 1:
             problem = (
                 f"The ranks' loaders have {', '.join(map(str, lengths))} batches, and each batch "
@@ -163,6 +163,13 @@ def _uneven_loaders(run: Run) -> list[Finding]:
             )
             return [finding("hang", problem, fix, line=epochs[0].line)]
     return []
+
+
+def _length(log: Log, epoch: events.Epoch) -> int | None:
+    """A stream's length is known only if it was read to its end."""
+    passes = [other for other in log.of(events.Epoch) if other.dataset == epoch.dataset]
+    whole = log.whole_epoch(passes) if epoch.source == "stream" else None
+    return whole.batches if whole else epoch.length
 
 
 def _communicating(log: Log) -> set[int]:

@@ -16,8 +16,8 @@ def about_files(run: Run) -> list[Finding]:
             writers.setdefault(wrote.path, {}).setdefault(rank, wrote.line)
     shared = [path for path, ranks in writers.items() if len(ranks) > 1]
     frameworks = {wrote.path for wrote in run.of(events.Wrote) if wrote.by_framework}
-    own = [path for path in shared if path not in frameworks]
-    if not (shared := own or shared):
+    own = [path for path in shared if path not in frameworks and events.is_checkpoint(path)]
+    if not (shared := sorted(shared, key=lambda path: path not in own)):
         return []
     more = f" and {len(shared) - 1} more" if shared[1:] else ""
     problem = (
@@ -26,7 +26,7 @@ def about_files(run: Run) -> list[Finding]:
     )
     fix = "Save on rank 0 only, and call dist.barrier() before another rank reads the file."
     line = next(iter(writers[shared[0]].values()))
-    if not own:
+    if shared[0] in frameworks:
         problem += " The framework does this itself."
         fix = "Keep the call on every rank, and check that the checkpoint loads."
     return [finding("checkpoint-race", problem, fix, line=line, severity=None if own else "note")]
@@ -37,6 +37,13 @@ def about_the_loop(run: Run, sizes: Sizes) -> list[Finding]:
     found = _not_cleared(log) + _discarded(log, sizes) + _clipped_while_scaled(log)
     found += _in_eval_mode(log) + _updated_twice(log) + _not_frozen(log)
     return found + _redundant_sync(log, sizes) + _schedule_ticks(log)
+
+
+def spoils_the_gradient(run: Run, sizes: Sizes) -> bool:
+    """Whether one of these rules names a fault that any gap from one device would follow from."""
+    log = run.ranks()[0]
+    found = _discarded(log, sizes) + _clipped_while_scaled(log)
+    return any(one.severity != "note" for one in found)
 
 
 def _discarded(log: Log, sizes: Sizes) -> list[Finding]:
@@ -138,22 +145,22 @@ def _redundant_sync(log: Log, sizes: Sizes) -> list[Finding]:
     return [finding("redundant-sync", problem, fix, line=steps[0][0].line)]
 
 
-def _schedule_ticks(log: Log) -> list[Finding]:
-    moves = [
-        max(
-            (b - a for a, b in zip(x.schedule_positions, y.schedule_positions, strict=False)),
-            default=0,
-        )
+def ticks_per_step(log: Log) -> int:
+    """Count how often the scheduler usually steps for each optimizer step."""
+    pairs = (
+        zip(x.schedule_positions, y.schedule_positions, strict=False)
         for x, y in pairwise(log.steps())
-    ]
-    if not moves or (ticks := usual(moves)) <= 1:
+    )
+    return usual(max((after - before for before, after in pair), default=0) for pair in pairs)
+
+
+def _schedule_ticks(log: Log) -> list[Finding]:
+    # accelerate steps a prepared scheduler once for each rank, and scripts allow for that.
+    if (ticks := ticks_per_step(log)) <= 1 or log.steps()[-1].scheduled_by_library:
         return []
     problem = (
         f"The scheduler steps {ticks} times for each optimizer step, so a schedule whose length "
         f"is in optimizer steps ends {ticks} times too early."
     )
-    fix = (
-        f"Step it once after each optimizer step, or multiply its lengths by {ticks}. accelerate "
-        "steps a prepared scheduler once for each rank."
-    )
+    fix = f"Step it once after each optimizer step, or multiply its lengths by {ticks}."
     return [finding("schedule-ticks", problem, fix, line=log.steps()[0].line)]

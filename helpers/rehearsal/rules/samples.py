@@ -35,8 +35,8 @@ def can_be_compared(ranks: list[Log]) -> bool:
 def seen_by_each_rank(ranks: list[Log], dataset: int = 0) -> list[Sequence[Hashable]]:
     """List each rank's samples, so that equal entries are equal samples.
 
-    These are the indices of a whole epoch if a loader has them. Otherwise they are digests of what
-    was trained on.
+    These are a whole epoch's indices if the ranks have the same data set. Otherwise they are
+    digests: of a whole epoch if that could be read, and else of what was trained on.
     """
     if not (loaders := first_epochs(ranks)):
         return [
@@ -44,21 +44,22 @@ def seen_by_each_rank(ranks: list[Log], dataset: int = 0) -> list[Sequence[Hasha
             for log in ranks
         ]
     epochs = loaders[dataset]
-    if any(epoch.indices is None for epoch in epochs):
-        return [
-            [row for b in log.trained_batches() if b.epoch == epoch.number for row in b.rows]
-            for log, epoch in zip(ranks, epochs, strict=True)
-        ]
+    is_indexed = all(epoch.indices is not None for epoch in epochs)
     indices = [np.asarray(epoch.indices).tolist() for epoch in epochs]
-    if len(found := fingerprints(ranks, epochs)) == 1 and None not in found:
+    if is_indexed and len(found := fingerprints(ranks, epochs)) == 1 and None not in found:
         return list(indices)
-    return [[(rank, index) for index in own] for rank, own in enumerate(indices)]
+    wholes = [log.whole_epoch(log.trained_epochs()[dataset]) for log in ranks]
+    if all(wholes):
+        return [whole.samples for whole in wholes if whole]
+    if is_indexed:
+        return [[(rank, index) for index in own] for rank, own in enumerate(indices)]
+    return [_order(log, epoch) for log, epoch in zip(ranks, epochs, strict=True)]
 
 
 def about_samples(run: Run) -> list[Finding]:
     ranks = run.ranks()
     found = _same_samples(ranks) or _same_in_workers(ranks[0])
-    found += _missed_samples(ranks) + _same_order(ranks) + _partial_score(ranks)
+    found += _same_order(ranks) + _partial_score(ranks)
     padded = [epoch for epoch in ranks[0].of(events.Epoch) if epoch.padded_from]
     for samples, line in {epoch.padded_from or 0: epoch.line for epoch in padded}.items():
         found += rules.duplicated_samples(samples, len(ranks), line=line)
@@ -117,7 +118,9 @@ def _overlap(seen: list[Sequence[Hashable]], epoch: events.Epoch) -> list[Findin
         "distinct."
     )
     fix = "Give the DataLoader sampler=DistributedSampler(dataset), with one seed for all ranks."
-    if epoch.source == "stream":
+    if not whole_copies and epoch.dataset_length and 2 * len(seen[0]) <= epoch.dataset_length + 1:
+        fix = "Each rank reads only a share, but of another order or split. Seed that alike on all."
+    elif epoch.source == "stream":
         fix = "Shard the stream by dist.get_rank(), and shuffle it with one seed for all ranks."
     return [finding("same-samples", problem, fix, line=epoch.line)]
 
@@ -127,31 +130,13 @@ def _same_in_workers(log: Log) -> list[Finding]:
         batches = [batch for batch in log.trained_batches() if batch.epoch == epoch.number][:2]
         if epoch.source != "stream" or len({batch.worker for batch in batches}) < 2:
             continue
-        if batches[0].rows == batches[1].rows and len(set(batches[0].rows)) > 1:
+        if batches[0].samples == batches[1].samples and len(set(batches[0].samples)) > 1:
             problem = (
                 f"Workers 0 and 1 of the DataLoader yield the same {batches[0].size} samples, so "
                 "each batch is trained on once for each worker."
             )
             fix = "In the IterableDataset's __iter__, shard by get_worker_info().id too."
             return [finding("same-samples", problem, fix, line=epoch.line)]
-    return []
-
-
-def _missed_samples(ranks: list[Log]) -> list[Finding]:
-    for epochs in first_epochs(ranks):
-        read = sum(len(epoch.indices) for epoch in epochs if epoch.indices is not None)
-        # `drop_last` leaves out less than one batch on each rank.
-        dropped = sum(epoch.last_batch or 1 for epoch in epochs)
-        if (total := epochs[0].shared_out) and epochs[0].length and read + dropped <= total:
-            problem = (
-                f"In an epoch the ranks together read {read:,} of the data set's {total:,} "
-                "samples. The rest is set aside for ranks that do not exist."
-            )
-            fix = (
-                "Leave num_replicas and rank to DistributedSampler. If a library shares out the "
-                "loader, as accelerate's prepare() does, use no DistributedSampler."
-            )
-            return [finding("missed-samples", problem, fix, line=epochs[0].line)]
     return []
 
 
@@ -191,7 +176,7 @@ def _same_order(ranks: list[Log]) -> list[Finding]:
 def _order(log: Log, epoch: events.Epoch) -> list[int]:
     if epoch.indices is not None:
         return epoch.indices.tolist()
-    return [row for b in log.trained_batches() if b.epoch == epoch.number for row in b.rows]
+    return [row for b in log.trained_batches() if b.epoch == epoch.number for row in b.samples]
 
 
 def _partial_score(ranks: list[Log]) -> list[Finding]:
@@ -221,6 +206,13 @@ def _partial_score(ranks: list[Log]) -> list[Finding]:
         severity = None if saved and not through_files else "note"
         return [finding("partial-score", problem, fix, line=epoch.line, severity=severity)]
     return []
+
+
+def is_score_combined(ranks: list[Log]) -> bool:
+    """Whether a validation is shared out, and the ranks do reduce or gather something."""
+    evaluated = {notice.detail for notice in ranks[0].noticed("validation")}
+    epochs = (epoch for epoch in ranks[0].of(events.Epoch) if str(epoch.number) in evaluated)
+    return any(_is_a_share(epoch, ranks[1:]) for epoch in epochs) and not _partial_score(ranks)
 
 
 def _is_a_share(epoch: events.Epoch, others: list[Log]) -> bool:

@@ -21,8 +21,11 @@ class Sizes:
     accumulate: int  # The batches whose gradients reach a step.
     discarded: int  # Those of a step whose gradients are cleared before it.
     steps_per_epoch: int | None
+    left_over: int  # The batches at the end of an epoch that do not fill a step.
     norms: list[rules.BatchNorm]
     from_loader: bool  # Otherwise the sizes are read from the model's input.
+    tokens: int | None  # The mean of a step, over all devices and without padding.
+    padding: float | None  # As a fraction of all positions.
     line: str | None  # Where the loader was made, or else where the model was called.
 
 
@@ -44,6 +47,7 @@ def measure(run: Run) -> Sizes | None:
     if wrapped.chunks:
         shares, last = wrapped.chunks, last and _chunks(last[0], wrapped.devices)
     discarded = min(_discarded(ranks[0]), accumulate - 1)
+    tokens, padding = _count_tokens(ranks)
     return Sizes(
         strategy=wrapped.strategy,
         devices=wrapped.devices if wrapped.chunks else len(ranks),
@@ -52,8 +56,11 @@ def measure(run: Run) -> Sizes | None:
         accumulate=accumulate - discarded,
         discarded=discarded,
         steps_per_epoch=_steps_per_epoch(ranks[0], epochs[0]) if epochs else None,
+        left_over=(epochs[0].length or 0) % _batches_per_step(ranks[0]) if epochs else 0,
         norms=_norms(ranks),
         from_loader=from_loader,
+        tokens=tokens,
+        padding=padding,
         line=epochs[0].line if epochs else next((f.line for f in forwards), None),
     )
 
@@ -80,8 +87,24 @@ def backwards_of_each_step(log: Log) -> list[list[events.Backward]]:
     return [group for group in groups[:-1] if group] or [log.of(events.Backward)[:1]]
 
 
-def _batches_of_each_step(log: Log) -> list[list[events.Batch]]:
-    """Of the first data set only, since a step may take a batch from each of several."""
+def batches_of_each_step(log: Log, fresh: Log) -> list[list[events.Batch]]:
+    """List the batches that each step trained on, of the first data set.
+
+    A resumed run may first fetch batches only to skip them, and a loader may read one ahead. The
+    first step of `fresh`, a run that did not resume, shows whether it does.
+    """
+    if not fresh.trained_batches():
+        return []
+    most, fetched = _batches_per_step(fresh), _fetched_in_each_step(log)
+    counts = [min(len(step), most) for step in backwards_of_each_step(log)]
+    ahead = len(_fetched_in_each_step(fresh)[0]) - min(len(backwards_of_each_step(fresh)[0]), most)
+    batches = iter(sum(fetched, [])[max(0, len(fetched[0]) - ahead - counts[0]) :])
+    return [list(itertools.islice(batches, count)) for count in counts]
+
+
+def _fetched_in_each_step(log: Log) -> list[list[events.Batch]]:
+    """List the batches that were fetched for each step, or ahead of the next."""
+    # Of the first data set only, since a step may take a batch from each of several.
     numbers = {epoch.number for epoch in log.trained_epochs()[0]}
     return [
         [batch for backward in group for batch in backward.batches if batch.epoch in numbers]
@@ -90,7 +113,7 @@ def _batches_of_each_step(log: Log) -> list[list[events.Batch]]:
 
 
 def _batches_per_step(log: Log) -> int:
-    batches, backwards = _batches_of_each_step(log), backwards_of_each_step(log)
+    batches, backwards = _fetched_in_each_step(log), backwards_of_each_step(log)
     # A loader that reads ahead moves a batch into the step before. Backward passes are then the
     # better count. They are not if a batch has several, as in a GAN, or several batches share one.
     ahead = sum(map(len, batches)) - sum(map(len, backwards))
@@ -118,9 +141,22 @@ def _batch_and_accumulation(log: Log, from_loader: bool) -> tuple[int, int]:
 
 
 def _steps_per_epoch(log: Log, epoch: events.Epoch) -> int | None:
-    whole = [e.batches for e in log.of(events.EpochEnded) if e.number == epoch.number and not e.cut]
-    length = whole[0] if whole else epoch.length
+    whole = log.whole_epoch(log.trained_epochs()[0])
+    length = epoch.length or (whole.batches if whole else None)
     return math.ceil(length / _batches_per_step(log)) if length and log.steps() else None
+
+
+def _count_tokens(ranks: list[Log]) -> tuple[int | None, float | None]:
+    steps = list(zip(*map(backwards_of_each_step, ranks), strict=False))
+    passes = usual(len(step[0]) for step in steps)
+    full = [[*itertools.chain(*step)] for step in steps if len(step[0]) == passes]
+    # One call for each pass. A second one is often a reference model's, on the same tokens.
+    calls = [[f for f in b.forwards if f.positions] for step in full for b in step]
+    forwards = [next((f for f in own if f.strategy), own[0]) for own in calls if own]
+    if not (positions := sum(forward.positions for forward in forwards)):
+        return None, None
+    tokens = sum(f.positions if f.tokens is None else f.tokens for f in forwards)
+    return round(tokens / len(full)), 1 - tokens / positions
 
 
 def _chunks(batch: int, devices: int) -> list[int]:
@@ -146,8 +182,10 @@ def _norms(ranks: list[Log]) -> list[rules.BatchNorm]:
         return main_forward(backward).size if backward.forwards else None
 
     passes = list(zip(*(log.of(events.Backward) for log in ranks), strict=False))
+    full = [p for p in passes if [*map(size, p)] == [*map(size, passes[0])]]
     least: dict[str, rules.BatchNorm] = {}
-    for backwards in (p for p in passes if [*map(size, p)] == [*map(size, passes[0])]):
+    # The first pass also has any call from before the training, such as a look at the shapes.
+    for backwards in full[1:] or full:
         synced = [[norm for norm, _ in b.norms if norm.synced] for b in backwards]
         for backward in backwards:
             calls = itertools.count()

@@ -1,21 +1,25 @@
 """What a run could not show, so that no all-clear is false."""
 
+import math
 from collections.abc import Iterator
 from textwrap import shorten
 
 from helpers.findings.codes import counted, name_place, not_checked
 from helpers.rehearsal import events
-from helpers.rehearsal.rules.samples import can_be_compared, first_epochs
+from helpers.rehearsal.rules.loop import ticks_per_step
+from helpers.rehearsal.rules.samples import can_be_compared, is_score_combined
 from helpers.rehearsal.rules.sizes import Sizes
 from helpers.rehearsal.run import Run
 
 
-def list_unchecked(run: Run, resumed: Run | None, sizes: Sizes | None) -> list[str]:
-    entries = [*_about_the_run(run, sizes)]
+def list_unchecked(
+    run: Run, sizes: Sizes | None, of_comparisons: list[tuple[str, str]]
+) -> list[str]:
+    entries = [*_about_the_run(run, sizes), *of_comparisons]
     if run.steps() and not (run.stopped_early or run.hang or run.crash()):
-        entries += _about_code_that_did_not_run(run, resumed)
+        entries += _about_code_that_did_not_run(run)
     if sizes:
-        entries += _about_the_data(run, sizes)
+        entries += [*_about_the_data(run, sizes), *_about_the_whole_run(run, sizes)]
     for sampler in run.noticed("rank by hand")[:1]:
         why = (
             f"only one was rehearsed, where the local rank is the rank. The sampler at "
@@ -60,7 +64,7 @@ def _about_the_run(run: Run, sizes: Sizes | None) -> Iterator[tuple[str, str]]:
         yield "Whether the ranks end together", "they reached the last step at different times"
 
 
-def _about_code_that_did_not_run(run: Run, resumed: Run | None) -> Iterator[tuple[str, str]]:
+def _about_code_that_did_not_run(run: Run) -> Iterator[tuple[str, str]]:
     stop = f"in the first {counted(run.steps(), 'step')}"
     if not run.noticed("validation"):
         yield "Validation", f"none ran {stop}"
@@ -73,30 +77,47 @@ def _about_code_that_did_not_run(run: Run, resumed: Run | None) -> Iterator[tupl
     elif not any(log.has_saved() for log in run.ranks()):
         yield "Saving", f"the script saved no checkpoint {stop}"
 
-    if resumed is None:
-        why = "the script saved no file that it had looked for. If it has an argument to resume"
-        if any(source.loads for source in sources):
-            yield "Resuming", f"{why}, pass it"
-    elif resumed.stopped_early:
-        yield "Resuming", f"{resumed.stopped_early} ended the rehearsal"
-    elif not resumed.noticed("loaded"):
-        yield "Resuming", "started again, the script did not load what it had saved"
-    elif not (resumed.steps() or resumed.hang or resumed.crash()):
-        yield "Resuming", "the script loaded its own save, but had no step left to compare"
-    elif (saved := run.snapshot()) and saved.steps >= run.steps():
-        yield "The resumed learning rate", "the run that saved made no further step to compare"
+    if run.snapshot():
+        return
+    if run.plan.resumes_by_flag:
+        yield "Resuming", f"there was no save {stop}. Let it save more often, or raise --steps"
+    elif any(source.loads for source in sources):
+        why = "the script saved no file that it had looked for. If it resumes by an argument, "
+        yield "Resuming", why + 'name that, as in --resume-with="--resume {}"'
+
+
+def _about_the_whole_run(run: Run, sizes: Sizes) -> Iterator[tuple[str, str]]:
+    """Name what only the end of an epoch, or of the run, would show."""
+    log = run.ranks()[0]
+    if sizes.left_over and run.steps_before_a_cut() < (sizes.steps_per_epoch or 0):
+        why = (
+            f"its last step has {sizes.left_over} of {sizes.accumulate} batches. Unless the script "
+            "steps or clears the gradient there, they join the next epoch's first step"
+        )
+        yield "The end of an epoch", why
+    if ticks := ticks_per_step(log):
+        why = f"the scheduler steps {'once' if ticks == 1 else f'{ticks} times'} in each step"
+        if total := log.steps()[-1].schedule_length:
+            why += f", and ends after {counted(math.ceil(total / ticks), 'step')}"
+        if sizes.steps_per_epoch:
+            why += f". An epoch has {counted(sizes.steps_per_epoch, 'step')}"
+        yield "Whether the schedule ends with the run", why
+    if is_score_combined(run.ranks()):
+        why = "the ranks share a validation. Add up sums and counts, not means, and count no "
+        yield "How scores are combined", why + "padded sample twice"
 
 
 def _about_the_data(run: Run, sizes: Sizes) -> Iterator[tuple[str, str]]:
     ranks = run.ranks()
-    if not sizes.from_loader:
+    if not any(log.trained_batches() for log in ranks):
         yield (
             "Epochs",
             "no DataLoader gave the ranks their batches, so only the steps seen are compared",
         )
         return
-    if any(epochs[0].source == "stream" for epochs in first_epochs(ranks)):
-        why = "an IterableDataset has no indices, so only the batches seen are compared"
+    streams = [(log, e) for log in ranks for e in log.trained_epochs() if e[0].source == "stream"]
+    if not all(log.whole_epoch(epochs) for log, epochs in streams):
+        why = "it is too long to read to its end, so only the batches seen are compared"
         yield "The rest of the stream", why
     if len(ranks) > 1 and not can_be_compared(ranks):
         yield "Shared samples", "the data set did not give the same sample twice for an index"

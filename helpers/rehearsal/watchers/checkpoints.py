@@ -34,10 +34,10 @@ class Checkpoints:
         self._training, self._overlay = training, Overlay(training.plan.scratch)
         # What the script did with which paths, before it began to train.
         self._early: dict[str, set[str]] = {use: set() for use in ("read", "probe", "list", "make")}
-        self._to_resume_from: tuple[str, int] | None = None  # A file's name, and the steps so far.
+        self._written: list[Path] = []  # Since the last step.
         self._has_snapshot = bool(training.plan.resume_from)
         training.before_backward.append(self._read_source)
-        training.before_going_on.append(self._take_snapshot)
+        training.after_saving.append(self._take_snapshot)
 
     def note_use(self, use: str, path: str) -> None:
         training = self._training
@@ -62,8 +62,8 @@ class Checkpoints:
         by_framework = any(name.startswith(_FRAMEWORK_SAVES) for name in functions)
         stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in users_frames()]
         training.send(events.Wrote(path, users_line(), by_framework, stack))
-        if training.steps and events.is_checkpoint(path) and self._was_looked_for(path):
-            self._to_resume_from = self._to_resume_from or (path.name, training.steps)
+        if training.steps:
+            self._written.append(path)
 
     def _was_looked_for(self, file: Path) -> bool:
         """Whether the script tried this file, listed a folder above it, or missed such a folder."""
@@ -75,13 +75,21 @@ class Checkpoints:
 
     def _take_snapshot(self) -> None:
         """Keep the first save. The steps that follow it here show what resuming has to give."""
-        if self._to_resume_from is None or self._has_snapshot:
+        training, written, self._written = self._training, self._written, []
+        checkpoints = [path for path in written if events.is_checkpoint(path) and path.is_file()]
+        if self._has_snapshot or not checkpoints:
             return
-        self._has_snapshot, folder = True, self._training.plan.scratch / f"saved-{os.getpid()}"
+        # It may look only for a small file beside the checkpoint, which says where it stopped.
+        wanted = (path for path in (*checkpoints, *written) if self._was_looked_for(path))
+        if not (first := checkpoints[0] if training.plan.resumes_by_flag else next(wanted, None)):
+            return
+        self._has_snapshot, folder = True, training.plan.scratch / f"saved-{os.getpid()}"
         # Another rank may remove a file meanwhile. Resuming is then listed as not checked.
-        with unguarded(), contextlib.suppress(OSError):
-            shutil.copytree(self._overlay.copies, folder, symlinks=True)
-            self._training.send(events.Snapshot(folder, *self._to_resume_from, time.time()))
+        with contextlib.suppress(OSError):
+            sizes = {path: path.stat().st_size for path in checkpoints}
+            with unguarded():
+                shutil.copytree(self._overlay.copies, folder, symlinks=True)
+            training.send(events.Snapshot(folder, first.name, sizes, training.steps, time.time()))
 
     def _read_source(self) -> None:
         """The report names saving and loading that did not run, which only the text can show."""

@@ -57,3 +57,8 @@ def describe_gradient(weight: Tensor) -> str:
     if values.isnan().any():
         return "nan"
     return "nonzero" if values.any() else "zero"
+
+
+def gradient_length(weight: Tensor) -> float:
+    """Return the length of the part that this rank holds."""
+    return 0.0 if weight.grad is None else local_part(weight.grad).norm().item()

@@ -62,11 +62,11 @@ class Group:
         self._watch()
 
     def _store_class(self) -> type:
-        scratch = self._training.plan.scratch
+        training = self._training
 
         class TCPStore(dist.FileStore):
             def __init__(self, host_name: str = "", port: int = 0, *_: Any, **__: Any) -> None:
-                super().__init__(str(scratch / f"store-{port}"), -1)
+                super().__init__(str(training.plan.scratch / f"store-{port}"), -1)
                 self.host, self.port = host_name, port
 
         return TCPStore
@@ -83,8 +83,10 @@ class Group:
         training, combines = self._training, call.name not in ("barrier", "broadcast")
         in_forward = training.is_in("forward")
         # With no wrapper around the model, the ranks then work on one batch together.
-        if call.name in ("send", "recv") or (combines and in_forward and _is_by_hand()):
+        if call.name in ("send", "recv"):
             training.notice("ranks share a pass")
+        elif combines and in_forward and _is_by_hand():
+            training.notice("collective in forward")
         if combines and not training.is_in("backward") and (not in_forward or _is_by_hand()):
             training.send(events.Combined())
 

@@ -1,7 +1,9 @@
-"""Short epochs for Lightning, by its own argument.
+"""Short epochs for Lightning, and one device where a comparison needs that.
 
-Lightning validates and saves at the batch whose number is the loader's length. An epoch that the
-loader ends early never gets there.
+Lightning validates and saves at the batch whose number is the epoch's length. An epoch that the
+loader ends early never gets there. Its own `limit_train_batches` would also change
+`estimated_stepping_batches`, and with that the learning rate. So the length is lowered only as an
+epoch starts, when the schedule has been made.
 """
 
 import math
@@ -10,21 +12,29 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from helpers.rehearsal.events import Plan
+from helpers.rehearsal.watchers.state import Training
 from helpers.usercode.patching import Patches
 
 
-def shorten_lightning_epochs(plan: Plan, patches: Patches) -> None:
+def adapt_lightning(training: Training, patches: Patches) -> None:
     def init(stock: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        counts_batches = ("limit_train_batches", "val_check_interval", "overfit_batches")
-        accumulate = kwargs.get("accumulate_grad_batches") or 1
-        if isinstance(accumulate, int) and not any(kwargs.get(name) for name in counts_batches):
-            kwargs["limit_train_batches"] = math.ceil(plan.steps / 2) * accumulate
+        if training.plan.devices == 1 and training.plan.stop_after and "devices" in kwargs:
+            kwargs["devices"] = 1  # A number that is written in the script would refuse one GPU.
         stock(trainer, *args, **kwargs)
+
+    def start_epoch(stock: Any, loop: Any) -> None:
+        stock(loop)
+        trainer, plan = loop.trainer, training.plan
+        batches = math.ceil(plan.steps / 2) * trainer.accumulate_grad_batches
+        if plan.cut_training and batches < loop.max_batches < math.inf:
+            if trainer.val_check_batch == loop.max_batches:
+                trainer.val_check_batch = batches
+            loop.max_batches = batches
+            training.notice("epoch cut")
 
     def patch(module: ModuleType) -> None:
         patches.wrap(module.Trainer, "__init__", init)
+        patches.wrap(module.loops._FitLoop, "on_advance_start", start_epoch)
 
-    if plan.cut_training:
-        for name in ("lightning.pytorch", "pytorch_lightning"):
-            register_post_import_hook(patch, name)
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        register_post_import_hook(patch, name)

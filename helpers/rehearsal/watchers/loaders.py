@@ -4,31 +4,38 @@ import itertools
 import math
 import multiprocessing
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.utils import data
 
 from helpers.rehearsal import events
+from helpers.rehearsal.replay import pack_samples
 from helpers.rehearsal.watchers import samples
+from helpers.rehearsal.watchers.first_step import FirstStep
 from helpers.rehearsal.watchers.generators import state_of
 from helpers.rehearsal.watchers.randomness import LoadingDraws
 from helpers.rehearsal.watchers.state import Training, describe_rows, is_called_by_user, users_line
 from helpers.usercode.patching import Patches
+from helpers.usercode.samples import fingerprint
 from helpers.workers import pickling
 
 VALIDATION_BATCHES = 3
 MOST_EMPTY_EPOCHS = 20
-MOST_INDICES = 2_000_000  # A sampler may have no end.
+# Of a sampler that has a length, and of one that has none. That often has no end either.
+MOST_INDICES, MOST_INDICES_UNSIZED = 2_000_000, 50_000
 
 
 class Loaders:
-    def __init__(self, training: Training) -> None:
-        self.training = training
+    def __init__(self, training: Training, first_step: FirstStep) -> None:
+        self.training, self.first_step = training, first_step
         self.epochs: list[_Epoch] = []
         self._fingerprinted: set[int] = set()
         self._empty_epochs = 0
@@ -40,6 +47,7 @@ class Loaders:
         patches.wrap(data.DistributedSampler, "set_epoch", self._set_epoch)
         self.training.before_fetch.append(self._drop_untrained)
         self.training.before_backward.append(self._mark_trained)
+        self.training.after_training.append(self._read_whole_epochs)
 
     def _make_sampler(self, stock: Any, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("rank", args[3] if args[3:] else None) is not None and is_called_by_user():
@@ -56,6 +64,9 @@ class Loaders:
         if self._is_past_the_last_step(loader):
             return self._empty_epoch()
         self._drop_untrained(restarted=loader)
+        self.first_step.see_epoch(loader.dataset)
+        for earlier in (e for e in self.epochs if e.loader.dataset is loader.dataset):
+            earlier.rest = None  # Its workers end with it.
         self.epochs.append(epoch := _Epoch(self, loader))
         # The iterator takes these from the loader as it is made, so they are swapped only for that
         # moment. They are set in `vars`, since a DataLoader refuses a new sampler.
@@ -77,6 +88,7 @@ class Loaders:
         vars(loader).update(kept)  # Such as the iterator that persistent workers belong to.
         if epoch.source == "stream":
             epoch.announce(shuffled=samples.stream_shuffles(loader.dataset))
+            epoch.rest = batches
         return _WatchedIterator(epoch, batches)
 
     def _is_past_the_last_step(self, loader: data.DataLoader[Any]) -> bool:
@@ -92,7 +104,7 @@ class Loaders:
         """Hurry the script towards its end, where many scripts save for the first time."""
         self._empty_epochs += 1
         if self._empty_epochs == 1:
-            self.training.go_on()
+            self.training.finish_training()
             self.training.send(events.Stopped(goes_on=True))
         elif self._empty_epochs > MOST_EMPTY_EPOCHS:
             self.training.end(events.Stopped())
@@ -115,13 +127,29 @@ class Loaders:
         for batch in self.training.pending.batches:
             self.training.trained_epochs.add(batch.epoch)
             epoch = self.epochs[batch.epoch]
+            self.training.trained_datasets.add(id(epoch.loader.dataset))
             if epoch.source != "stream" and id(epoch.dataset) not in self._fingerprinted:
                 self._fingerprinted.add(id(epoch.dataset))
                 with self.training.doing("load"):
                     found = events.Fingerprint(
-                        id(epoch.dataset), samples.fingerprint(epoch.dataset)
+                        id(epoch.dataset), samples.identify_dataset(epoch.dataset)
                     )
                 self.training.send(found)
+
+    def _read_whole_epochs(self) -> None:
+        """Read what the cuts left out, of one pass over each data set that a model has seen."""
+        training, done = self.training, set[tuple[int, bool]]()
+        if training.plan.resume_from or (training.plan.stop_after and training.plan.devices > 1):
+            return
+        self._drop_untrained()
+        # A stream that came to its own end needs no more reading.
+        for epoch in sorted(self.epochs, key=lambda epoch: epoch.was_cut is not False):
+            is_trained = epoch.number in training.trained_epochs
+            kind = id(epoch.loader.dataset), is_trained
+            if kind not in done and (is_trained or epoch.evaluated) and epoch.can_be_read():
+                done.add(kind)
+                with training.doing("load"):
+                    epoch.read_whole()
 
 
 @contextmanager
@@ -147,9 +175,10 @@ def _note_line(stock: Any, loader: data.DataLoader[Any], *args: Any, **kwargs: A
 class _Epoch:
     def __init__(self, loaders: Loaders, loader: data.DataLoader[Any]) -> None:
         self.training, self.loader = loaders.training, loader
-        self.number, self.first_step = len(loaders.epochs), self.training.steps
+        self.first_step = loaders.first_step
+        self.number, self.steps_before = len(loaders.epochs), self.training.steps
         self.dataset = samples.behind_subsets(loader.dataset)[0]
-        self.collate = _Collate(loader)
+        self.collate = _Collate(loader, packs=self.first_step.is_on)
         self.samplers = samples.samplers_of(loader)
         self.source = "sampler"
         if isinstance(loader.dataset, data.IterableDataset):
@@ -158,13 +187,45 @@ class _Epoch:
             self.source = "weighted"
         self.length: int | None = None
         self.collectives_at_fetch: list[int] = []
-        self.evaluated, self.ended = 0, False
+        self.evaluated, self._backwards_before = 0, self.training.backwards
+        self._cut_at: int | None = None  # In batches.
+        self.was_cut: bool | None = None  # None until it has ended.
+        self.keys: list[Any] = []  # Of the whole pass, as the sampler gave them.
+        self.indices: list[np.ndarray] = []  # Of each batch, in the data set behind any `Subset`.
+        self.rest: Iterator[_Loaded] | None = None  # Of a stream.
+        self.digests: list[int] = []  # Of a stream's samples so far.
+
+    @property
+    def ended(self) -> bool:
+        return self.was_cut is not None
 
     def announce(self, **facts: Any) -> None:
         line = vars(self.loader).get("made_at_line")
+        if self.source != "stream" and isinstance(self.dataset, Sized):
+            facts["dataset_length"] = len(self.dataset)
         self.training.send(
             events.Epoch(self.number, id(self.dataset), line, self.length, self.source, **facts)
         )
+
+    def can_be_read(self) -> bool:
+        if self.source == "stream":
+            return self.was_cut is False or self.rest is not None
+        return bool(self.length) and self.training.plan.devices > 1  # One device has its indices.
+
+    def read_whole(self) -> None:
+        """Send the whole pass's contents, unless they are too many or too slow to read."""
+        batches, deadline = len(self.collectives_at_fetch), time.monotonic() + samples.MOST_SECONDS
+        if self.source != "stream":
+            if digests := samples.read_contents(self.loader.dataset, self.keys):
+                self.training.send(events.WholeEpoch(self.number, digests, self.length or 0))
+            return
+        with suppress(Exception):  # What a stream raises far ahead is not the rehearsal's subject.
+            for loaded in [] if self.rest is None or self.was_cut is False else self.rest:
+                self.digests += loaded.digests
+                batches += 1
+                if len(self.digests) > samples.MOST_SAMPLES or time.monotonic() > deadline:
+                    return
+            self.training.send(events.WholeEpoch(self.number, self.digests, batches))
 
     def should_be_cut(self) -> bool:
         plan, fetched = self.training.plan, len(self.collectives_at_fetch)
@@ -173,16 +234,24 @@ class _Epoch:
             return False
         if self.number not in self.training.trained_epochs:
             return plan.cut_validation and self.evaluated >= VALIDATION_BATCHES
-        steps = self.training.steps - self.first_step
+        steps = self.training.steps - self.steps_before
+        if self._cut_at is not None:
+            return fetched >= self._cut_at
         if not plan.cut_training or self.training.backwards_since_step or not steps:
             return False
+        if self.training.steps >= plan.steps:
+            return True
         # Half of the steps go to each of two epochs. One more is allowed if it ends the epoch.
-        nearly_done = left <= fetched / steps
-        return self.training.steps >= plan.steps or (2 * steps >= plan.steps and not nearly_done)
+        if 2 * steps < plan.steps or left <= fetched / steps:
+            return False
+        # accelerate reads one batch ahead. Alone, it would make a step that the real run has not.
+        each = (self.training.backwards - self._backwards_before) // steps
+        self._cut_at = fetched + (each - 1) * (fetched == each * steps + 1 and each > 1)
+        return fetched >= self._cut_at
 
     def end(self, cut: bool) -> None:
         if not self.ended:
-            self.ended, counts = True, self.collectives_at_fetch
+            self.was_cut, counts = cut, self.collectives_at_fetch
             # DDP broadcasts its buffers at the first batch of a validation, but only there.
             communicates = len(counts) > 1 and len(self.training.collectives) > counts[:3][-1]
             self.training.send(events.EpochEnded(self.number, cut, len(counts), communicates))
@@ -201,13 +270,15 @@ class _ListedSampler:
         # Persistent workers keep this object from their first epoch, so look the epoch up.
         epoch = next(e for e in reversed(self._loaders.epochs) if e.loader is self._loader)
         before, rest = state_of(torch.default_generator), iter(self._sampler)
-        batches, keys, size = [], list[Any](), None
+        batches, keys, ends, size = [], epoch.keys, [0], None
+        most = MOST_INDICES if isinstance(self._sampler, Sized) else MOST_INDICES_UNSIZED
         for batch in rest:
             batches.append(batch)
             is_list = isinstance(batch, list) or getattr(batch, "ndim", 0) > 0
             keys += list(batch) if is_list else [batch]
+            ends.append(len(keys))
             size = len(batch) if is_list else None
-            if len(keys) >= MOST_INDICES:
+            if len(keys) >= most:
                 size = None
                 break
         else:
@@ -223,8 +294,11 @@ class _ListedSampler:
         # Not a subclass, which may leave samples out on purpose.
         stock: Any = next((s for s in epoch.samplers if type(s) is data.DistributedSampler), None)
         settings = ("rank", "seed", "epoch")
+        indices = samples.behind_subsets(self._loader.dataset, keys)[1]
+        epoch.indices = [indices[start:end] for start, end in itertools.pairwise(ends)]
         epoch.announce(
-            indices=samples.behind_subsets(self._loader.dataset, keys)[1],
+            indices=indices,
+            follows_the_epoch=hasattr(epoch.samplers[-1], "set_epoch"),
             last_batch=size,
             shuffled=drew or any(map(_shuffles, epoch.samplers)),
             shared_out=None if stock is None else len(stock.dataset),
@@ -239,10 +313,21 @@ def _shuffles(sampler: Any) -> bool:
     return getattr(sampler, "shuffle", None) is True or "Random" in type(sampler).__name__
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    batch: Any
+    size: int | None
+    worker: int | None
+    draws: list[events.Draw]
+    digests: list[int]  # Of a stream's samples.
+    packed: bytes | None  # The samples themselves, for the first step's record.
+
+
 class _Collate:
     """Runs wherever a batch is loaded, so it can send what it saw there along with the batch."""
 
-    def __init__(self, loader: data.DataLoader[Any]) -> None:
+    def __init__(self, loader: data.DataLoader[Any], packs: bool) -> None:
+        self._packs, self._is_stream = packs, isinstance(loader.dataset, data.IterableDataset)
         self._collate, self._start_worker = loader.collate_fn, loader.worker_init_fn
         self._batched = loader.batch_sampler is not None
         self._draws = None if loader.num_workers else LoadingDraws(loader.dataset)
@@ -256,10 +341,16 @@ class _Collate:
         if self._draws:
             self._draws.start()
 
-    def __call__(self, fetched: Any) -> tuple[Any, ...]:
+    def __call__(self, fetched: Any) -> _Loaded:
         size = len(fetched) if self._batched and isinstance(fetched, list) else None
+        # Before `collate_fn`, which may change the samples, and pads each to its neighbours.
+        packed = pack_samples(fetched) if self._packs else None
+        digests = list(map(fingerprint, fetched)) if size and self._is_stream else []
         batch, worker = self._collate(fetched), data.get_worker_info()
-        return batch, size, worker and worker.id, self._draws.finish() if self._draws else []
+        if size is None:
+            size, digests = describe_rows(batch)
+        draws = self._draws.finish() if self._draws else []
+        return _Loaded(batch, size, worker and worker.id, draws, digests, packed)  # type: ignore[arg-type]
 
 
 class _WatchedIterator:
@@ -285,14 +376,20 @@ class _WatchedIterator:
         epoch.collate.start()
         with training.doing("load"):
             try:
-                batch, size, worker, draws = next(self._batches)
+                loaded: _Loaded = next(self._batches)
             except StopIteration:
                 epoch.end(cut=False)
                 raise
-            rows: list[int] = []
-            if size is None or epoch.source == "stream":
-                leading, rows = describe_rows(batch)
-                size = size or leading
+            batch = loaded.batch
+            if epoch.first_step.is_on:
+                batch = epoch.first_step.collate(epoch.loader, loaded.packed, batch)
+        position = len(epoch.collectives_at_fetch)
+        names = (
+            epoch.indices[position].tolist() if position < len(epoch.indices) else loaded.digests
+        )
+        epoch.digests += loaded.digests
         epoch.collectives_at_fetch.append(len(training.collectives))
-        training.pending.batches.append(events.Batch(epoch.number, size, worker, draws, rows))
+        training.pending.batches.append(
+            events.Batch(epoch.number, loaded.size, loaded.worker, loaded.draws, names, position)
+        )
         return batch

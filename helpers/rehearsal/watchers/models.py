@@ -12,12 +12,14 @@ from wrapt import register_post_import_hook
 
 from helpers.findings.rules import BatchNorm, custom_batchnorm_class
 from helpers.rehearsal import events
+from helpers.rehearsal.watchers.first_step import FirstStep
 from helpers.rehearsal.watchers.placement import places_of
 from helpers.rehearsal.watchers.state import (
     Training,
     describe_rows,
     is_plain,
     local_part,
+    plain_name,
     tensors_in,
     users_line,
 )
@@ -31,17 +33,13 @@ _MODEL_PARALLEL = {
 }
 
 
-def plain_name(name: str) -> str:
-    """Leave out what DDP, DataParallel, `torch.compile` and FSDP add to a name."""
-    wrappers = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-    return ".".join(part for part in name.split(".") if part not in wrappers)
-
-
 class Models:
-    def __init__(self, training: Training) -> None:
-        self._training = training
+    def __init__(self, training: Training, first_step: FirstStep) -> None:
+        self._training, self._first_step = training, first_step
         self._forward: events.Forward | None = None
         self._inputs: Any = None
+        self._mask: Any = None  # The latest `attention_mask` of this call.
+        self._embedding: object = None  # The code that looks its tokens up.
 
     def install(self, patches: Patches) -> None:
         # Not a global forward hook, which would miss the inputs of `model(**batch)`.
@@ -67,22 +65,32 @@ class Models:
     def _cross_entropy(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         if tensors_in((args, kwargs))[0].shape[1:2] == (1,):
             self._training.notice("single logit")
+        self._count_targets(args[1] if args[1:] else kwargs.get("target"), kwargs)
         return stock(*args, **kwargs)
+
+    def _count_targets(self, targets: Any, options: dict[str, Any]) -> None:
+        """With no attention mask, the targets that the loss ignores show where the padding is."""
+        for forward in self._training.pending.forwards[-1:]:
+            is_one_each = torch.is_tensor(targets) and targets.numel() == forward.positions
+            if forward.tokens is None and is_one_each and not self._training.is_in("backward"):
+                forward.tokens = int((targets != options.get("ignore_index", -100)).sum())
 
     def _call(self, stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         training = self._training
         if training.is_in("load"):  # Such as a torchvision transform.
             return stock(module, *args, **kwargs)
         if training.is_in("forward") or training.is_in("backward") or not _has_state(module):
-            self._see_layer(module, args)
+            self._see_layer(module, args, kwargs)
             return stock(module, *args, **kwargs)
         self._see_model(module, (args, kwargs))
-        self._see_layer(module, args)
+        if self._first_step.is_on:
+            args, kwargs = self._first_step.see_model(module, (args, kwargs))
+        self._see_layer(module, args, kwargs)
         try:
             with training.doing("forward"):
                 return stock(module, *args, **kwargs)
         finally:
-            self._forward = self._inputs = None
+            self._forward = self._inputs = self._mask = self._embedding = None
 
     def _forward_directly(self, stock: Any, wrapper: nn.Module, /, *a: Any, **k: Any) -> Any:
         """Some scripts write `model.forward(x)`, which does not pass through `__call__`."""
@@ -116,12 +124,17 @@ class Models:
         self._forward.places = places_of(model)
         training.pending.forwards.append(self._forward)
 
-    def _see_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+    def _see_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._first_step.is_on and not self._training.is_in("backward"):
+            self._first_step.see_layer(layer, args)
         if isinstance(layer, _BatchNorm) and layer.training and args and torch.is_tensor(args[0]):
             self._see_batchnorm(layer, args[0])
         if (forward := self._forward) is None:
             return
-        if isinstance(layer, DistributedDataParallel):
+        self._mask = kwargs.get("attention_mask", self._mask)
+        if isinstance(layer, nn.Embedding) and args:
+            self._count_tokens(forward, layer, args[0])
+        elif isinstance(layer, DistributedDataParallel):
             forward.strategy, forward.synced = "ddp", layer.require_backward_grad_sync
             if layer.process_group.size() < dist.get_world_size():
                 self._training.notice("model parallel")
@@ -134,6 +147,23 @@ class Models:
             if first and args[0].dim() == 3 and first[0].shape[:2] == args[0].shape[:2]:
                 forward.size, forward.rows = describe_rows(first, dim=1)
             self._inputs = None
+
+    def _count_tokens(self, forward: events.Forward, layer: nn.Embedding, ids: Any) -> None:
+        """Tokens are what the first table with a sequence for each sample looks up."""
+        # DataParallel's replicas are other objects, but have the same table's size.
+        table = layer.num_embeddings, layer.embedding_dim
+        is_next_chunk = forward.chunks and self._embedding == table
+        if (self._embedding and not is_next_chunk) or ids.dim() != 2 or ids.size(1) == 1:
+            return
+        given = [t for t in tensors_in(self._inputs) if t.dim() and not t.is_floating_point()]
+        if self._inputs is not None and not any(t.dim() > 1 for t in given):
+            return  # It counts positions, as a vision transformer may.
+        self._embedding = table
+        forward.positions += ids.numel()
+        if torch.is_tensor(self._mask) and self._mask.shape == ids.shape:
+            forward.tokens = (forward.tokens or 0) + int(self._mask.count_nonzero())
+        elif layer.padding_idx is not None and (ids == layer.padding_idx).any():
+            forward.tokens = (forward.tokens or 0) + int((ids != layer.padding_idx).sum())
 
     def _see_batchnorm(self, layer: _BatchNorm, x: torch.Tensor) -> None:
         name, pending = vars(layer).get("name_in_model", ""), self._training.pending
@@ -174,8 +204,12 @@ class Models:
         if training.steps >= training.plan.steps or training.backwards_since_step >= patience:
             training.end(events.Stopped())
         training.pending.line = users_line()
+        if self._first_step.is_on:
+            self._first_step.before_backward()
         with training.doing("backward"):
             stock(*args, **kwargs)
+        if self._first_step.is_on:
+            self._first_step.after_backward()
         training.backwards += 1
         training.backwards_since_step += 1
         training.pending.unused = [

@@ -1,6 +1,5 @@
 """Watching optimizers, their weights and their schedulers."""
 
-import weakref
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -14,17 +13,24 @@ from torch.optim.optimizer import (
 )
 
 from helpers.rehearsal import events
-from helpers.rehearsal.watchers.gradients import describe_gradient
-from helpers.rehearsal.watchers.models import plain_name
-from helpers.rehearsal.watchers.state import Training, digest, local_part, tensors_in, users_line
+from helpers.rehearsal.watchers.gradients import describe_gradient, gradient_length
+from helpers.rehearsal.watchers.state import (
+    Training,
+    digest,
+    is_called_by_user,
+    local_part,
+    plain_name,
+    tensors_in,
+    users_line,
+)
 from helpers.usercode.patching import Patches
 
 
 class Optimizers:
     def __init__(self, training: Training) -> None:
         self._training = training
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._schedulers: list[Any] = []
+        self._scheduled_by_library = False
         self._steps: Counter[Optimizer] = Counter()
         self._digests_before: dict[Tensor, int] = {}
         self._latest_digests: dict[Tensor, int] = {}
@@ -39,6 +45,7 @@ class Optimizers:
         patches.wrap(Optimizer, "add_param_group", self._add_group)
         for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
             patches.wrap(kind, "__init__", self._add_scheduler)
+        patches.wrap(lr_scheduler.LRScheduler, "step", self._scheduler_step)
         patches.wrap(lr_scheduler.ReduceLROnPlateau, "step", self._plateau_step)
         patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", self._wrap_in_ddp)
         register_optimizer_step_pre_hook(self._before_step)
@@ -53,7 +60,8 @@ class Optimizers:
         self._added_to = set(self._uncleared)
 
     def _follow_gradient(self, optimizer: Optimizer) -> None:
-        """Not that of an fp32 copy of a weight, which is overwritten in place of cleared."""
+        """Pick a gradient by which to see whether the script clears them before the next step."""
+        # It must be a model's own. That of an fp32 copy of a weight is overwritten, not cleared.
         names = self._names()
         self._added_to.discard(optimizer)
         self._uncleared.pop(optimizer, None)
@@ -64,7 +72,7 @@ class Optimizers:
 
     def _look_for_a_step_by_hand(self) -> None:
         """With no optimizer, as in `p.data -= lr * p.grad`, a step is when the weights change."""
-        if self._optimizers or self._steps:
+        if self._training.optimizers or self._steps:
             return
         training, before = self._training, self._latest_digests
         names = {weight: name for weight, name in self._names().items() if weight.requires_grad}
@@ -82,12 +90,16 @@ class Optimizers:
         self._in_ddp.update(weight for weight in wrapper.parameters() if weight.requires_grad)
 
     def _add_group(self, stock: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        self._optimizers.add(optimizer)
+        self._training.optimizers.add(optimizer)
         stock(optimizer, *args, **kwargs)
 
     def _add_scheduler(self, stock: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         stock(scheduler, *args, **kwargs)
         self._schedulers.append(scheduler)
+
+    def _scheduler_step(self, stock: Any, *args: Any, **kwargs: Any) -> None:
+        self._scheduled_by_library = not is_called_by_user()
+        stock(*args, **kwargs)
 
     def _plateau_step(self, stock: Any, scheduler: Any, metrics: Any, *a: Any, **k: Any) -> None:
         self._training.send(events.Plateau(float(torch.as_tensor(metrics).detach()), users_line()))
@@ -103,7 +115,7 @@ class Optimizers:
         if self._is_warming_up(optimizer):
             return
         if self._open_steps == 1:
-            self._training.go_on()
+            self._training.note_saves()
             self._state_before = _digest_state(optimizer)
             self._digests_before |= {w: digest(local_part(w)) for w in _weights_of(optimizer)}
 
@@ -114,28 +126,30 @@ class Optimizers:
         training, groups = self._training, optimizer.param_groups
         self._steps[optimizer] += 1
         training.steps, training.backwards_since_step = max(self._steps.values()), 0
+        # By the groups, because accelerate and Lightning wrap the optimizer.
+        schedulers = [s for s in self._schedulers if s.optimizer.param_groups is groups]
+        lengths = (getattr(s, name, None) for s in schedulers for name in ("T_max", "total_steps"))
         step = events.Step(
             optimizer=list(self._steps).index(optimizer),
             line=users_line(),
             learning_rates=[float(g["lr"]) for g in groups if g.get("lr") is not None],
             weights=self._describe_weights(_weights_of(optimizer)),
-            # By the groups, because accelerate and Lightning wrap the optimizer.
-            schedule_positions=[
-                s.last_epoch for s in self._schedulers if s.optimizer.param_groups is groups
-            ],
+            schedule_positions=[scheduler.last_epoch for scheduler in schedulers],
+            schedule_length=next(filter(None, lengths), None),
+            scheduled_by_library=self._scheduled_by_library,
             reused_gradients=optimizer in self._added_to,
             state_before=self._state_before,
             state_after=_digest_state(optimizer),
         )
         training.send(step)
         self._follow_gradient(optimizer)
-        # A script may get its gradients without `backward`. A resumed one only has to start.
-        if training.steps > (1 if training.plan.resume_from else training.plan.steps):
+        # A script may get its gradients without `backward`, where a rehearsal usually stops.
+        if training.steps >= (training.plan.stop_after or training.plan.steps + 1):
             training.end(events.Stopped())
 
     def _describe_weights(self, owned: list[Tensor]) -> list[events.Weight]:
         names = self._names()
-        anyones = {weight for other in self._optimizers for weight in _weights_of(other)}
+        anyones = {weight for other in self._training.optimizers for weight in _weights_of(other)}
         # A model in eval mode, such as a perceptual loss, is not meant to be trained.
         ownerless = {
             weight: None
@@ -154,6 +168,7 @@ class Optimizers:
                     dtype=str(weight.dtype).removeprefix("torch."),
                     before=self._digests_before.get(weight, now),
                     gradient=describe_gradient(weight),
+                    gradient_length=gradient_length(weight),
                     owned=position < len(owned),
                     in_model=weight in names,
                     sharded=_is_sharded(weight),

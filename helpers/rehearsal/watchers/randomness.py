@@ -99,10 +99,12 @@ class StepDraws(TorchFunctionMode):
         if state_of(own or torch.default_generator) == before:
             return result
         on_gpu = kwargs.get("device") is not None or tensors_in(args)
+        state = before
         if on_gpu and own is None and self._gpu_seed is not None:
             self._gpu_draws += 1
-            before = hash((self._gpu_seed, self._gpu_draws))
-        self._note(name, before, tuple(tensors_in(result)[0].shape), own or torch.default_generator)
+            state = hash((self._gpu_seed, self._gpu_draws))
+        shape = tuple(tensors_in(result)[0].shape)
+        self._note(name, (state, before), shape, own or torch.default_generator)
         return result
 
     def _make_generator(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -119,13 +121,15 @@ class StepDraws(TorchFunctionMode):
         if not self._is_watching():
             return stock(*args, **kwargs)
         before, result = state_of(generator), stock(*args, **kwargs)
-        self._note(stock.__name__, before, getattr(result, "shape", ()), generator)
+        self._note(stock.__name__, (before, before), getattr(result, "shape", ()), generator)
         return result
 
     def _is_watching(self) -> bool:
         return not (self._training.is_in("load") or self._training.is_in("backward"))
 
-    def _note(self, name: str, state: int, shape: tuple[int, ...], generator: Any) -> None:
+    def _note(
+        self, name: str, states: tuple[int, int], shape: tuple[int, ...], generator: Any
+    ) -> None:
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS_AND_PYTORCHS):
             frame = frame.f_back
@@ -138,7 +142,8 @@ class StepDraws(TorchFunctionMode):
         site = f"{name} {frame.f_code.co_filename}:{frame.f_lineno}"
         if site not in (draws := self._training.pending.draws):
             rows = shape[0] if shape else None
-            draws[site] = Draw(site, state, users_line(), dropout, rows, _kind_of(generator))
+            kind = _kind_of(generator)
+            draws[site] = Draw(site, states[0], users_line(), dropout, rows, kind, states[1])
 
     def _seed_gpu(self, stock: Any, seed: int) -> None:
         self._gpu_seed, self._gpu_draws = int(seed), 0

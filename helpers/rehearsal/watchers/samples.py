@@ -2,6 +2,7 @@
 
 import operator
 import random
+import time
 import zlib
 from collections.abc import Sequence
 from types import FunctionType
@@ -13,10 +14,12 @@ from torch.utils import data
 
 from helpers.emulation.randomness import random_state_kept
 from helpers.rehearsal.watchers.generators import generators_of, states_kept
-from helpers.rehearsal.watchers.state import digest
 from helpers.usercode.ownership import is_users
+from helpers.usercode.samples import fingerprint, leaves
 
 _FINGERPRINT_SAMPLES = 6
+# A whole epoch is read only if it takes no more than this.
+MOST_SAMPLES, MOST_SECONDS = 20_000, 3.0
 
 
 def behind_subsets(dataset: Any, keys: Sequence[Any] = ()) -> tuple[Any, np.ndarray]:
@@ -53,7 +56,7 @@ def stream_shuffles(stream: Any) -> bool:
     return not is_off and not names.isdisjoint(("shuffle", "permutation", "randperm"))
 
 
-def fingerprint(dataset: Any) -> int | None:
+def identify_dataset(dataset: Any) -> int | None:
     """Digest a few samples, leaving out the parts that augmentation changes.
 
     Equal indices are not equal samples if each rank has loaded its own shard. And equal samples
@@ -72,20 +75,29 @@ def fingerprint(dataset: Any) -> int | None:
 
 def _read_parts(dataset: Any, places: list[int]) -> list[int]:
     with random_state_kept():
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        return [part for place in places for part in _digests(dataset[place])]
+        _seed()
+        return [fingerprint(part) for place in places for part in leaves(dataset[place])]
 
 
-def _digests(value: Any) -> list[int]:
-    if isinstance(value, torch.Tensor):
-        return [digest(value)]
-    if hasattr(value, "tobytes"):  # An array, or a PIL image.
-        return [zlib.crc32(value.tobytes())]
-    if isinstance(value, str | bytes | int | float):
-        return [zlib.crc32(repr(value).encode())]
-    if hasattr(value, "keys"):
-        return _digests([value[key] for key in value.keys()])  # noqa: SIM118
-    parts = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
-    return [part for item in parts for part in _digests(item)]
+def _seed() -> None:
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+
+
+def read_contents(dataset: Any, keys: Sequence[Any]) -> list[int] | None:
+    """Digest each of these samples, with the same augmentation. None if that takes too long."""
+    if len(keys) > MOST_SAMPLES:
+        return None
+    start, digests = time.process_time(), list[int]()
+    try:
+        with random_state_kept(), states_kept(generators_of(dataset).values()):
+            for key in keys:
+                _seed()
+                digests.append(fingerprint(dataset[key]))
+                projected = (time.process_time() - start) * len(keys) / len(digests)
+                if len(digests) >= _FINGERPRINT_SAMPLES and projected > MOST_SECONDS:
+                    return None
+    except Exception:  # A sample far ahead is broken, say. The rehearsal's steps never met it.
+        return None
+    return digests

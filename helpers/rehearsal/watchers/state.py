@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -30,26 +31,30 @@ class Training:
         self.pending = events.Backward()  # Sent if a backward pass follows, and otherwise dropped.
         self.only_evaluated = False  # Whether the pending batches have only been evaluated.
         self.trained_epochs: set[int] = set()
+        self.trained_datasets: set[int] = set()  # By id.
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.models: list[torch.nn.Module] = []
         self.collectives: Sized = []
         # Watchers add to these what has to run before each fetch from a loader, or backward pass.
         self.before_fetch: list[Callable[[], None]] = []
         self.before_backward: list[Callable[[], None]] = []
         # And before an optimizer's step or the run's end. By then, a save is complete.
-        self.before_going_on: list[Callable[[], None]] = []
-        self._noticed: set[events.Noticed] = set()
+        self.after_saving: list[Callable[[], None]] = []
+        # And once, when the training is over and nothing that they do can change it.
+        self.after_training: list[Callable[[], None]] = []
+        self._noticed: set[events.Observation] = set()
         self._thread = threading.local()
 
     def send(self, event: Any) -> None:
         events.send(self.plan, event)
 
     def notice(self, what: str, detail: str = "", line: str | None = None) -> None:
-        if (noticed := events.Noticed(what, detail, line)) not in self._noticed:
+        if (noticed := events.Observation(what, detail, line)) not in self._noticed:
             self._noticed.add(noticed)
             self.send(noticed)
 
     def is_in(self, activity: str) -> bool:
-        """Say whether this thread is in a "load", a "forward", a "backward" or a "step"."""
+        """Say whether this thread is in a "load", a "collate", a "forward" or a "backward"."""
         return getattr(self._thread, activity, False)
 
     @contextmanager
@@ -61,16 +66,22 @@ class Training:
         finally:
             setattr(self._thread, activity, before)
 
-    def go_on(self) -> None:
-        for prepare in self.before_going_on:
-            prepare()
+    def note_saves(self) -> None:
+        for note in self.after_saving:
+            note()
+
+    def finish_training(self) -> None:
+        self.note_saves()
+        while self.after_training:
+            self.after_training.pop()()
 
     def end(self, last_event: Any) -> NoReturn:
         """Wait to be killed. Exiting would break the connections of the ranks still at work."""
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "flush") and not getattr(stream, "closed", False):
                 stream.flush()
-        self.go_on()
+        if not isinstance(last_event, events.Crashed):
+            self.finish_training()
         self.send(last_event)
         while True:
             time.sleep(60)
@@ -95,6 +106,12 @@ def is_called_by_user() -> bool:
 
 def users_line() -> str | None:
     return name_place(users_place())
+
+
+def plain_name(name: str) -> str:
+    """Leave out what DDP, DataParallel, `torch.compile` and FSDP add to a name."""
+    wrappers = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+    return ".".join(part for part in name.split(".") if part and part not in wrappers)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

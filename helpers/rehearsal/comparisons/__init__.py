@@ -1,0 +1,1 @@
+"""Holding a run against another that must agree with it: on one device, or the one that saved."""

@@ -1,0 +1,80 @@
+"""The runs of one rehearsal: each in a scratch folder of its own, and all under one time limit."""
+
+import os
+import pickle
+import re
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from helpers.guards import real_files
+from helpers.rehearsal import events
+from helpers.rehearsal.following import Follower
+from helpers.rehearsal.processes import ForkServer, Processes
+from helpers.rehearsal.replay import Replay
+from helpers.rehearsal.run import Run
+from helpers.workers import pickling
+
+
+class Job(ExitStack):
+    """Closing it removes the scratch folders. A resumed run needs that of the run before."""
+
+    def __init__(self, call: tuple[Any, ...], deadline: float) -> None:
+        """`call` is a function or a script's path, followed by its arguments."""
+        super().__init__()
+        self.call, self.deadline = call, deadline
+        self.stopped_early = ""  # Once it is set, no further run starts.
+        self._server = ForkServer()
+        self.callback(self._server.close)
+        _remove_abandoned_folders()
+
+    def run(
+        self,
+        plan: events.Plan,
+        as_torchrun: bool,
+        label: str = "Rehearsal",
+        more_arguments: tuple[str, ...] = (),
+        replay: Replay | None = None,
+    ) -> Run:
+        if self.stopped_early:
+            return Run(plan, stopped_early=self.stopped_early)
+        scratch = Path(tempfile.mkdtemp(prefix=f"bl{os.getpid()}-")).resolve()
+        self.callback(shutil.rmtree, scratch, ignore_errors=True)
+        plan = replace(plan, scratch=scratch)
+        if replay and plan.probe:
+            plan = replace(plan, probe=replace(plan.probe, replay=scratch / "replay"))
+        processes = Processes(plan)
+        follower = Follower(processes, as_torchrun, label)
+        target, arguments = self.call[0], [*self.call[1:], *more_arguments]
+        try:
+            if replay:
+                (scratch / "replay").write_bytes(pickle.dumps(replay))
+            if callable(target):
+                processes.start_function(pickling.pack_call(target, tuple(arguments)))
+            else:
+                processes.start_script([target, *arguments], as_torchrun, self._server)
+            follower.follow(self.deadline)
+        except KeyboardInterrupt:
+            follower.run.stopped_early = "an interrupt"
+        finally:
+            processes.stop()
+        (scratch / "replay").unlink(missing_ok=True)
+        if (output := scratch / "output-0").exists():
+            follower.run.output = output.read_text("utf-8", "replace")
+        real_files.keep_downloads(scratch)
+        self.stopped_early = follower.run.stopped_early
+        return follower.run
+
+
+def _remove_abandoned_folders() -> None:
+    """A rehearsal that was killed could not remove its own. Their names hold its process id."""
+    for folder in Path(tempfile.gettempdir()).glob("bl*-*"):
+        name = re.fullmatch(r"bl(\d{1,9})-\w{8}", folder.name)
+        is_ours = name and os.path.isfile(folder / "site" / "sitecustomize.py")
+        if name and is_ours and not psutil.pid_exists(int(name[1])):
+            shutil.rmtree(folder, ignore_errors=True)
