@@ -209,7 +209,8 @@ def _remarks(run: Run, sizes: Sizes) -> list[str]:
     if run.noticed("srun"):
         remarks.append("It got Slurm's variables, as from srun.")
     passes = [len(step) for step in backwards_of_each_step(run.ranks()[0])]
-    if not passes[0] == usual(passes) == max(passes):  # Not just a short last step.
+    is_uneven = not passes[0] == usual(passes) == max(passes)  # A short last step is usual.
+    if is_uneven and not run.ranks()[0].steps(optimizer=1):
         listed = ", ".join(map(str, passes[:12])) + " ..." * (len(passes) > 12)
         remarks.append(f"The accumulation changes: the steps had {listed} backward passes.")
     seen = {batch.size for batch in run.ranks()[0].trained_batches() if batch.size}

@@ -46,6 +46,9 @@ class Log:
     def steps(self, optimizer: int = 0) -> list[events.Step]:
         return [step for step in self.of(events.Step) if step.optimizer == optimizer]
 
+    def of_epoch(self, number: int) -> events.Epoch:
+        return next(epoch for epoch in self.of(events.Epoch) if epoch.number == number)
+
     def whole_epoch(self, epochs: list[events.Epoch]) -> events.WholeEpoch | None:
         """Return the contents of one of these passes, if they were read."""
         numbers = {epoch.number for epoch in epochs}

@@ -80,6 +80,8 @@ def set_up(plan: events.Plan) -> None:
     if plan.devices != _training.plan.devices:  # The later answers hide the fork server's.
         _patches.enter_context(virtual_devices(plan.devices))
         pretend_answers(plan.devices, _patches)
+    if plan.devices == 1 and plan.stop_after:
+        _patches.wrap(torch.nn.DataParallel, "__init__", _on_every_device)
     _training.plan = plan
     _first_step.start()
     saves = checkpoints.Checkpoints(_training)
@@ -94,6 +96,18 @@ def set_up(plan: events.Plan) -> None:
     _patches.wrap(multiprocessing.process.BaseProcess, "run", _run_child)
     sys.excepthook = lambda _kind, error, _stack: _training.end(_describe(error))
     threading.Thread(target=_end_with_the_caller, args=[plan], daemon=True).start()
+
+
+def _on_every_device(
+    stock: Any,
+    wrapper: Any,
+    module: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    dim: int = 0,
+) -> None:
+    """For the comparison there is one device, whichever GPUs the script gives DataParallel."""
+    stock(wrapper, module, dim=dim)
 
 
 def _import_users_helpers(stock: Any, name: str, *args: Any, **kwargs: Any) -> Any:

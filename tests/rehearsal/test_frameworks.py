@@ -108,3 +108,21 @@ def test_a_framework(library, script, normalization_batch, tmp_path):
     assert topics(report) == []  # So it has validated, and saved.
     assert report.gradient_gap < 1e-4 and report.one_device.global_batch == 16
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("library", "script", "edit", "checkpoint"),
+    [
+        ("lightning", LIGHTNING, ("8))", "8), ckpt_path=[None, *sys.argv[1:]][-1])"), ".ckpt`."),
+        ("transformers", TRAINER, (".train()", ".train(*sys.argv[1:])"), "checkpoint-"),
+    ],
+    ids=["lightning", "transformers"],
+)
+def test_a_framework_resumes_by_an_argument(library, script, edit, checkpoint):
+    pytest.importorskip(library)
+    before, _, after = textwrap.dedent(script).rpartition(edit[0])
+    text = f"import sys{START}{before}{edit[1]}{after}"
+    Path("train.py").write_text(text.replace("shuffle=True", "shuffle=True, num_workers=1"))
+    report = rehearse("train.py", resume_with="{}")
+    assert {found.severity for found in report.findings} <= {"note"}, report
+    assert checkpoint in report.remarks[-1] and topics(report) == []

@@ -214,7 +214,7 @@ class LossInside(nn.Linear):
 
 
 def train_with_dataparallel(ignored):
-    model = nn.DataParallel(LossInside(4, 3)).cuda()
+    model = nn.DataParallel(LossInside(4, 3), [0, 1]).cuda()
     optimizer = torch.optim.SGD(model.parameters())
     rows = [(torch.randn(4), -100 if i % 8 < ignored else i % 3) for i in range(64)]
     for x, y in torch.utils.data.DataLoader(rows, 8):
@@ -236,3 +236,13 @@ def test_micro_batches_of_a_fixed_size_that_are_added():
     report = rehearse_edited({f"{LOSS}\n        loss.backward()": split}, NO_BATCHNORM, steps=2)
     assert codes(report) == ["differs-from-one-device", "redundant-sync"]
     assert report.gradient_gap == pytest.approx(3)
+
+
+def test_a_second_network_is_named_as_not_compared():
+    second = (
+        "other = DDP(nn.Linear(4, 1)); later = torch.optim.SGD(other.parameters()); optimizer ="
+    )
+    step = f"{STEP}; later.zero_grad(); other(x).square().mean().backward(); later.step()"
+    report = rehearse_edited({"optimizer =": second, STEP: step}, steps=3)
+    assert report.findings == [] and "The gradient of the other optimizers" in topics(report)
+    assert not any("accumulation" in remark for remark in report.remarks)

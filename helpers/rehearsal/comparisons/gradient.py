@@ -5,19 +5,33 @@ second test gives every rank, every micro-batch and the one device the *same* sa
 stays then is a fault in the averaging. One that goes comes from how the samples were split.
 """
 
-import math
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from textwrap import shorten
 
 import torch
-from torch import Tensor
 
 from helpers.comparing import gaps
 from helpers.comparing.gaps import Gap, describe_factor, measure_gap, percent
 from helpers.findings.codes import Finding, counted, finding, name_layers
 from helpers.rehearsal import events
-from helpers.rehearsal.replay import FirstLayerInput, LossTerm, Record, Replay, assemble
+from helpers.rehearsal.comparisons.records import (
+    NotCompared,
+    Share,
+    Test,
+    counts_differ,
+    describe_uneven,
+    gap_from_multiple,
+    had_the_same_input,
+    is_near,
+    is_usable,
+    losses_agree,
+    records_of,
+    shares_of,
+    unclipped,
+    uneven_terms,
+)
+from helpers.rehearsal.replay import LossTerm, Record, Replay, assemble
 from helpers.rehearsal.rules.sizes import Sizes
 from helpers.rehearsal.run import Run
 from helpers.usercode.machine import free_memory
@@ -29,10 +43,6 @@ _MOST_MICRO_BATCHES = 8
 _Rerun = Callable[[int, events.Probe, Replay | None], Run]  # It takes the number of devices.
 
 
-class NotCompared(Exception):
-    """Its argument says why."""
-
-
 @dataclass
 class Result:
     gap: Gap | None = None
@@ -42,16 +52,6 @@ class Result:
     fixed_statistics: bool = False
     one_device: Run | None = None  # It went on with its own batches, which show its sizes.
     has_tried_one_device: bool = False
-
-
-@dataclass(frozen=True)
-class _Test:
-    """The same step on the ranks and on one device."""
-
-    ranks: list[Record]
-    one: Record
-    replay: Replay
-    gap: Gap  # Before clipping, which would hide a wrong scale.
 
 
 def compare_gradient(run: Run, sizes: Sizes, rerun: _Rerun, explain: bool) -> Result:
@@ -78,13 +78,16 @@ class _Comparer:
         ranks = self._ranks_as_they_are()
         if any(record.in_16_bits for record in ranks):
             self.result.rounding = gaps.ROUNDING_IN_16_BITS
-        shares = _shares(ranks)
+        shares = shares_of(ranks)
         try:
             whole = self._test(ranks, self._joined(ranks, shares))
         except NotCompared as reason:
-            if not explain:
-                raise
-            return self._compare_equal_shares_only(self._equal_shares(ranks, shares), str(reason))
+            with contextlib.suppress(NotCompared):  # If this fails too, the first reason says more.
+                if explain:
+                    return self._compare_equal_shares_only(
+                        self._equal_shares(ranks, shares), reason
+                    )
+            raise
         self.result.gap = whole.gap
         if not explain:
             return None
@@ -96,18 +99,18 @@ class _Comparer:
 
     def _ranks_as_they_are(self) -> list[Record]:
         """The rehearsal's own first step will do, unless BatchNorm or its size is in the way."""
-        ranks, batch = _records(self._run, "the ranks"), max(self._sizes.shares)
+        ranks, batch = records_of(self._run, "the ranks"), max(self._sizes.shares)
         # One device holds the activations of every share at once, and their gradients.
-        needed = 2 * len(_shares(ranks)) * max(record.activation_bytes for record in ranks)
+        needed = 2 * len(shares_of(ranks)) * max(record.activation_bytes for record in ranks)
         part = min(free_memory() / 2 / max(needed, 1), _MOST_MICRO_BATCHES / self._sizes.accumulate)
         if part < 1 and ranks[0].batches:
             least = self._sizes.devices if self._sizes.strategy == "dp" else 1
             self._probe = replace(self._probe, most_samples=least * max(1, int(batch * part)))
         if self._probe == events.Probe():
             return ranks
-        return _records(self._rerun(self._run.plan.devices, self._probe, None), "the ranks")
+        return records_of(self._rerun(self._run.plan.devices, self._probe, None), "the ranks")
 
-    def _joined(self, ranks: list[Record], shares: list["_Share"]) -> Replay:
+    def _joined(self, ranks: list[Record], shares: list[Share]) -> Replay:
         needed = 2 * len(shares) * max(record.activation_bytes for record in ranks)
         if needed > free_memory():
             raise NotCompared("the samples of a step do not fit in memory as one batch")
@@ -120,25 +123,25 @@ class _Comparer:
         weights = assemble([record.weights for record in ranks])
         return Replay(weights, batches, tensors, samples, ranks[0].noise)
 
-    def _equal_shares(self, ranks: list[Record], shares: list["_Share"]) -> _Test:
+    def _equal_shares(self, ranks: list[Record], shares: list[Share]) -> Test:
         replay = self._joined(ranks, shares[:1])
         run = self._rerun(self._run.plan.devices, self._probe, replay)
-        equal = _records(run, "the ranks, given equal batches,")
-        if not _losses_agree(equal):
+        equal = records_of(run, "the ranks, given equal batches,")
+        if not losses_agree(equal):
             raise NotCompared(
                 "equal batches give the ranks different losses. The step has random numbers or "
                 "data that a rehearsal cannot repeat"
             )
         return self._test(equal, replay)
 
-    def _test(self, ranks: list[Record], replay: Replay) -> _Test:
+    def _test(self, ranks: list[Record], replay: Replay) -> Test:
         one = self._on_one_device(replay)
-        right, gradient = _unclipped([one]), _unclipped(ranks)
-        if not _is_usable(right) or not all(part.isfinite().all() for part in gradient.values()):
+        right, gradient = unclipped([one]), unclipped(ranks)
+        if not is_usable(right) or not all(part.isfinite().all() for part in gradient.values()):
             raise NotCompared("the first step's gradient is zero, or is not finite")
         if any(right[name].shape != gradient[name].shape for name in right.keys() & gradient):
             raise NotCompared("the weights have other shapes on one device")
-        return _Test(ranks, one, replay, measure_gap(gradient, right))
+        return Test(ranks, one, replay, measure_gap(gradient, right))
 
     def _on_one_device(self, replay: Replay) -> Record:
         run = self._rerun(1, self._probe, replay)
@@ -147,7 +150,7 @@ class _Comparer:
             raise NotCompared("the script sets its number of ranks itself, so it cannot run on one")
         if run.steps():
             self.result.one_device = self.result.one_device or run
-        return _records(run, "one device")[0]
+        return records_of(run, "one device")[0]
 
     def _is_real(self, gap: Gap) -> bool:
         return gap.exceeds(self.result.rounding)
@@ -155,13 +158,13 @@ class _Comparer:
     def _is_a_factor(self, gap: Gap) -> bool:
         return gap.turn <= self.result.rounding
 
-    def _explain(self, whole: _Test, equal: _Test, shares: int) -> None:
+    def _explain(self, whole: Test, equal: Test, shares: int) -> None:
         devices = self._sizes.devices
         # With `shares` times the samples, a mean stays as it is, and a sum grows by that much.
-        grows = shares > 1 and _is_near(equal.gap.factor, whole.gap.factor * shares, 0.2)
+        grows = shares > 1 and is_near(equal.gap.factor, whole.gap.factor * shares, 0.2)
         is_summed = grows and self._is_a_factor(equal.gap)
-        is_summed &= any(_is_near(equal.gap.factor, right) for right in (1, devices))
-        uneven = _uneven_terms(whole.ranks)
+        is_summed &= any(is_near(equal.gap.factor, right) for right in (1, devices))
+        uneven = uneven_terms(whole.ranks)
         if is_summed and self._is_a_factor(whole.gap):
             self._note_the_sum(whole)
         elif self._is_real(equal.gap) and not is_summed:
@@ -169,28 +172,28 @@ class _Comparer:
         elif whole.ranks[0].clipped_early:
             cause = "It is clipped after each micro-batch, before the rest has been added."
             self._warn(whole.gap, cause, "Clip once, just before optimizer.step().")
-        elif uneven and (_counts_differ(uneven) or _had_the_same_input(whole)):
+        elif uneven and (counts_differ(uneven) or had_the_same_input(whole)):
             fix = (
                 "Sum the loss over its items, and divide by their count in the whole step: over "
                 "all micro-batches and, by all_reduce, all ranks. Then multiply by the world "
                 "size, since the ranks' gradients are averaged."
             )
-            cause = f"With the same samples in every batch, the gap goes. {_describe(uneven)}"
+            cause = f"With the same samples in every batch, the gap goes. {describe_uneven(uneven)}"
             self._warn(whole.gap, cause, fix, uneven[0].line)
         else:
             self._blame_the_split(whole)
 
-    def _note_the_sum(self, whole: _Test) -> None:
+    def _note_the_sum(self, whole: Test) -> None:
         first = whole.ranks[0]
-        if _is_near(sum(term.weight_as_a_mean for term in first.terms) * whole.one.rescaled, 1):
+        if is_near(sum(term.weight_as_a_mean for term in first.terms) * whole.one.rescaled, 1):
             # It is a mean, written as a sum over the batch size that the script expects.
-            self.result.gap = _gap_from_multiple(whole, 1 / len(_shares(whole.ranks)))
+            self.result.gap = gap_from_multiple(whole, 1 / len(shares_of(whole.ranks)))
             return
         cause = "The loss is a sum over the samples, or is divided by a fixed number."
         fix = "If that is not meant, take the mean, or allow for it in the learning rate."
         self._warn(whole.gap, cause, fix, severity="note")
 
-    def _blame_the_averaging(self, gap: Gap, equal: _Test, uneven: list[LossTerm]) -> None:
+    def _blame_the_averaging(self, gap: Gap, equal: Test, uneven: list[LossTerm]) -> None:
         factor, devices = equal.gap.factor, self._sizes.devices
         if not self._is_a_factor(equal.gap):
             self._require_a_repeat(equal)
@@ -201,17 +204,17 @@ class _Comparer:
             )
             return self._warn(gap, cause, fix)
         cause = "That factor stays with the same samples in every batch."
-        if not (self._is_a_factor(gap) and _is_near(gap.factor, factor)):
+        if not (self._is_a_factor(gap) and is_near(gap.factor, factor)):
             cause = f"With the same samples in every batch, it is {describe_factor(factor)} that."
-        cause += f" {_describe(uneven)}" if _counts_differ(uneven) else ""
+        cause += f" {describe_uneven(uneven)}" if counts_differ(uneven) else ""
         fix = "Check each division by the world size and by the number of micro-batches."
-        if _is_near(factor, 1 / devices):
+        if is_near(factor, 1 / devices):
             fix = (
                 "The ranks' gradients are already averaged, so do not divide by the world size "
                 "again. If you divide by a count over all ranks, or gather features without "
                 "their gradients, multiply the loss by the world size."
             )
-        elif _is_near(factor, devices):
+        elif is_near(factor, devices):
             fix = (
                 "Average over the ranks exactly once. Look for an all_reduce of the gradients "
                 "with no division, or for a mean that is multiplied by the world size. In a "
@@ -219,9 +222,9 @@ class _Comparer:
             )
         return self._warn(gap, cause, fix)
 
-    def _blame_the_split(self, whole: _Test) -> None:
+    def _blame_the_split(self, whole: Test) -> None:
         has_noise = any(record.has_other_noise for record in (*whole.ranks, whole.one))
-        if has_noise or not _had_the_same_input(whole) or not whole.ranks[0].batches:
+        if has_noise or not had_the_same_input(whole) or not whole.ranks[0].batches:
             self.result.gap = None
             why = (
                 "one device could not be given exactly the ranks' inputs and noise. Mixup does "
@@ -238,26 +241,26 @@ class _Comparer:
         fix = "Take each count and statistic over the global batch, and mask the padding."
         self._warn(whole.gap, cause, fix)
 
-    def _require_a_repeat(self, test: _Test) -> None:
+    def _require_a_repeat(self, test: Test) -> None:
         """Before a gap with no known cause is reported, one device must agree with itself."""
-        again = measure_gap(_unclipped([self._on_one_device(test.replay)]), _unclipped([test.one]))
+        again = measure_gap(unclipped([self._on_one_device(test.replay)]), unclipped([test.one]))
         if again.size > test.gap.size / 4:
             raise NotCompared(f"two runs on one device already differ by {percent(again.size)}")
 
-    def _compare_equal_shares_only(self, equal: _Test, reason: str) -> None:
-        self.result.unchecked.append(("The gradient of unequal batches", reason))
+    def _compare_equal_shares_only(self, equal: Test, reason: NotCompared) -> None:
         may_be_summed = not all(term.is_mean for term in equal.one.terms)
         if not self._is_real(equal.gap):
             self._compare_clipping(equal)
-        elif not (may_be_summed and _is_near(equal.gap.factor, self._sizes.devices)):
+        elif not (may_be_summed and is_near(equal.gap.factor, self._sizes.devices)):
             self.result.gap = equal.gap
             self._blame_the_averaging(equal.gap, equal, [])
         self._look_for_added_micro_batches(equal)
+        self.result.unchecked.append(("The gradient of unequal batches", str(reason)))
 
-    def _compare_clipping(self, test: _Test) -> None:
+    def _compare_clipping(self, test: Test) -> None:
         """The gradient was right before clipping. A norm that is wrong will show in later steps."""
         gradient, right = (assemble([r.gradient for r in rs]) for rs in (test.ranks, [test.one]))
-        if not _is_usable(right):
+        if not is_usable(right):
             return
         gap, norms = (
             measure_gap(gradient, right),
@@ -267,7 +270,7 @@ class _Comparer:
             "Clip by the norm of the whole gradient, after the ranks have averaged it. Under "
             "FSDP1, call the model's own clip_grad_norm_."
         )
-        if norms[0] and norms[1] and not _is_near(*norms, 2 * self.result.rounding):  # type: ignore[arg-type]
+        if norms[0] and norms[1] and not is_near(*norms, 2 * self.result.rounding):  # type: ignore[arg-type]
             problem = (
                 f"Clipping measures a gradient of length {norms[0]:.3g} on rank 0, and of "
                 f"{norms[1]:.3g} on one device with the same samples."
@@ -278,17 +281,17 @@ class _Comparer:
         if self._is_real(gap):
             self.result.gap = gap
 
-    def _look_for_added_micro_batches(self, test: _Test) -> None:
+    def _look_for_added_micro_batches(self, test: Test) -> None:
         """This fault is the same on one device. It shows in the gradient that reaches each mean."""
         count = min(self._sizes.accumulate, test.one.passes)
         weights = [term.weight_as_a_mean * test.one.rescaled for term in test.one.terms]
-        whole = [t for t, w in zip(test.one.terms, weights, strict=True) if _is_near(w, 1, 1e-4)]
-        if count < 2 or len(whole) < count or any(_is_near(w, 1 / count) for w in weights):
+        whole = [t for t, w in zip(test.one.terms, weights, strict=True) if is_near(w, 1, 1e-4)]
+        if count < 2 or len(whole) < count or any(is_near(w, 1 / count) for w in weights):
             return
         if all(found.severity == "note" for found in self.result.findings):
             # It looks like a summed loss if the script cuts a larger batch into more micro-batches.
             added = test.one.passes if self.result.findings else count
-            self.result.gap, self.result.findings = _gap_from_multiple(test, 1 / added), []
+            self.result.gap, self.result.findings = gap_from_multiple(test, 1 / added), []
         problem = (
             f"The mean losses of a step's {count} micro-batches are added, and not averaged. So "
             f"the gradient is {describe_factor(float(count))} that of their samples as one batch, "
@@ -312,7 +315,7 @@ class _Comparer:
         elif is_local and len(wrong) < len(gap.layers):
             most = percent(max(gap.layers.values()))
             shape = f"of {name_layers(wrong)}, and of no other layer, is up to {most} away from"
-        elif _is_near(gap.factor, 1, 0.1):
+        elif is_near(gap.factor, 1, 0.1):
             shape = f"is {gap.size:.1%} away, in another direction, from"
         else:
             shape = f"points in another direction, and is about {gap.factor:.2g} times"
@@ -324,117 +327,3 @@ class _Comparer:
         self.result.findings.append(
             finding(CODE, problem, fix, layer=layer, line=line or self._line, severity=severity)
         )
-
-
-@dataclass(frozen=True)
-class _Share:
-    """One micro-batch of one rank."""
-
-    batches: dict[int, bytes]  # Its packed samples, from each data set.
-    tensors: list[Tensor]  # With no loader.
-
-
-def _shares(ranks: list[Record]) -> list[_Share]:
-    loading = [record for record in ranks if record.batches]
-    if not loading:
-        shares = [_Share({}, tensors) for record in ranks for tensors in record.tensors if tensors]
-        if not shares:
-            raise NotCompared("no DataLoader and no model's input showed the step's samples")
-        return shares
-    shares, keys = [], list(loading[0].batches)
-    for record in loading:
-        # A loader may have read ahead. And accelerate can load on rank 0 for all the ranks.
-        used = record.passes * len(ranks) // len(loading)
-        for packed in list(zip(*record.batches.values(), strict=False))[:used]:
-            if None in packed or len(packed) != len(keys):
-                raise NotCompared("the samples cannot be pickled, or the ranks have other loaders")
-            shares.append(_Share(dict(zip(keys, packed, strict=True)), []))  # type: ignore[arg-type]
-    return shares
-
-
-def _records(run: Run, who: str) -> list[Record]:
-    records = [run.records.get(log.pid) for log in run.ranks()]
-    if records and all(records):
-        if obstacle := next((r.obstacle for r in records if r and r.obstacle), None):
-            raise NotCompared(obstacle)
-        return [record for record in records if record]
-    if run.stopped_early:
-        raise NotCompared(f"{run.stopped_early} ended the rehearsal")
-    if found := run.crash():
-        crash = found[1]
-        what = shorten(f"{crash.kind}: {crash.text}".strip(": "), 160)
-        raise NotCompared(f"{who} stopped{f' at {crash.line}' if crash.line else ''} with {what}")
-    raise NotCompared(f"{who} made no step with a torch.optim.Optimizer")
-
-
-def _unclipped(records: list[Record]) -> dict[str, Tensor]:
-    return assemble([r.gradient if r.unclipped is None else r.unclipped for r in records])
-
-
-def _gap_from_multiple(test: _Test, factor: float) -> Gap:
-    right = {name: factor * part for name, part in _unclipped([test.one]).items()}
-    return measure_gap(_unclipped(test.ranks), right)
-
-
-def _is_usable(gradient: dict[str, Tensor]) -> bool:
-    return 0 < sum(part.double().square().sum().item() for part in gradient.values()) < math.inf
-
-
-def _is_near(value: float, other: float, fraction: float = 0.01) -> bool:
-    return math.isclose(value, other, rel_tol=fraction)
-
-
-def _by_site(terms: Iterable[LossTerm]) -> list[list[LossTerm]]:
-    sites: dict[tuple[str, int], list[LossTerm]] = {}
-    for term in terms:
-        sites.setdefault(term.site, []).append(term)
-    return list(sites.values())
-
-
-def _same_terms(ranks: list[Record]) -> Iterable[list[LossTerm]]:
-    """Yield each term of the loss, as it was in every micro-batch of every rank."""
-    shares = len(_shares(ranks))
-    for terms in _by_site(term for record in ranks for term in record.terms):
-        if len(terms) % shares == 0:  # One line may compute several terms.
-            each = len(terms) // shares
-            yield from (terms[position::each] for position in range(each))
-
-
-def _losses_agree(ranks: list[Record]) -> bool:
-    return all(_is_near(t.value, same[0].value, 1e-3) for same in _same_terms(ranks) for t in same)
-
-
-def _uneven_terms(ranks: list[Record]) -> list[LossTerm]:
-    """Find a term whose items count for more in some micro-batches than in others."""
-    for terms in _same_terms(ranks):
-        if not all(_is_near(t.weight_of_an_item, terms[0].weight_of_an_item, 1e-3) for t in terms):
-            return terms
-    return []
-
-
-def _counts_differ(terms: list[LossTerm]) -> bool:
-    return len({term.count for term in terms}) > 1
-
-
-def _describe(uneven: list[LossTerm]) -> str:
-    weights = [abs(term.weight_of_an_item) for term in uneven if term.coefficient]
-    counts = [term.count for term in uneven]
-    sizes = f"The batches have {min(counts):g} to {max(counts):g} tokens or other items. "
-    return (
-        f"{sizes if _counts_differ(uneven) else ''}An item in one batch counts up to "
-        f"{max(weights) / min(weights):.2f} times as much as one in another."
-    )
-
-
-def _had_the_same_input(test: _Test) -> bool:
-    """Whether the same values entered the model. Padding may add more of one token."""
-    ranks = [record.entered for record in test.ranks]
-    one: FirstLayerInput = test.one.entered
-    repeats = test.one.micro_batches()
-    tokens = {token for entered in (*ranks, one) for token in entered.counts}
-    differing = sum(
-        repeats * sum(entered.counts.get(token, 0) for entered in ranks) != one.counts.get(token, 0)
-        for token in tokens
-    )
-    squares = repeats * sum(entered.squares for entered in ranks)
-    return differing <= 1 and _is_near(squares, one.squares, 1e-6)

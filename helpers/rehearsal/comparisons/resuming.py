@@ -148,7 +148,7 @@ class _Comparer:
             return [(f"Its global batch changes from {before:,} to {after:,}.", fix)]
         if not self._is_moved and (self._other_samples() or self._has_other_noise()):
             fix = "To repeat a run exactly, save each rank's random state, and load it again."
-            return [("It draws other random numbers than the run that went on.", fix)]
+            return [("It has other noise, or another shuffle, than the run that went on.", fix)]
         return []
 
     def _of_the_optimizers(self, before: Log, after: Log) -> Iterator[tuple[str, bool]]:
@@ -236,15 +236,19 @@ class _Comparer:
         return ""
 
     def _has_only_another_shuffle(self) -> bool:
-        """Both start an epoch, in an order that is drawn at random and follows from no epoch."""
+        """Whether both runs start an epoch, and nothing shows that it is another one."""
         steps = self._batches_of(self._run)[self._saved_at], self._batches_of(self._resumed)[0]
-        epochs = self._resumed.ranks()[0].trained_epochs()
-        is_drawn = epochs and epochs[0][0].shuffled and not epochs[0][0].follows_the_epoch
-        is_whole = (
-            epochs and epochs[0][0].length == self._run.ranks()[0].trained_epochs()[0][0].length
+        if not all(step and step[0].position == 0 for step in steps):
+            return False
+        right, epoch = (
+            run.ranks()[0].of_epoch(step[0].epoch)
+            for run, step in zip((self._run, self._resumed), steps, strict=True)
         )
-        starts = all(step and step[0].position == 0 for step in steps)
-        return bool(is_drawn and starts and (is_whole or self._is_moved))
+        if not epoch.shuffled or not (epoch.length == right.length or self._is_moved):
+            return False
+        # Lightning sets the right epoch, but only after its loader's workers have started.
+        told = [notice.detail for notice in self._resumed.noticed("set_epoch")[:1]]
+        return not epoch.follows_the_epoch or told == [str((right.sampler or {}).get("epoch"))]
 
     def _has_other_noise(self) -> bool:
         def states(step: list[events.Backward]) -> list[dict[str, int]]:

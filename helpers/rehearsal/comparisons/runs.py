@@ -74,6 +74,9 @@ def _compare_with_one_device(job: Job, run: Run, sizes: Sizes, compared: Compare
     if compared.one_device is None and sizes.devices > 1 and not job.stopped_early:
         why = "the script made no step there, so the figures and the data were not compared"
         compared.unchecked.append(("One device", why))
+    if result.gap and _has_a_later_network(run.ranks()[0]):
+        why = "only the backward passes before the first optimizer's step are compared"
+        compared.unchecked.append(("The gradient of the other optimizers", why))
     if not data.can_see_a_leak(run):
         why = "the ranks' data sets differ, and are too large to read. Seed any split alike on all"
         compared.unchecked.append(("Whether validation samples are trained on", why))
@@ -83,6 +86,13 @@ def _compare_with_one_device(job: Job, run: Run, sizes: Sizes, compared: Compare
         compared.remarks.append(
             f"In 16 bits, a gap of up to {result.rounding:.0%} may be rounding."
         )
+
+
+def _has_a_later_network(log: Log) -> bool:
+    """Whether a second optimizer has a backward pass of its own, as a GAN's generator does."""
+    order = [e for e in log.entries if isinstance(e, events.Backward | events.Step)]
+    pairs = (pair for pair in pairwise(order) if isinstance(pair[0], events.Backward))
+    return any(isinstance(after, events.Step) and after.optimizer for _, after in pairs)
 
 
 def _resume(job: Job, run: Run, flags: list[str], devices: int) -> resuming.Result:
@@ -109,7 +119,7 @@ def _checkpoints(run: Run, steps: int) -> list[Path]:
         f: n for s in run.of(events.Snapshot) if s.steps == steps for f, n in s.checkpoints.items()
     }
     # Of several files, the one to resume from is the latest, and has the optimizer's state too.
-    file = max(sizes, key=lambda f: ("last" in f.name or "latest" in f.name, sizes[f], f.name))
+    file = max(sizes, key=lambda f: ("best" not in f.name, "last" in f.name, sizes[f], f.name))
     are_parts = any(path.parent == file.parent and path.suffix != file.suffix for path in sizes)
     return [file.parent, file] if are_parts else [file, file.parent]
 

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 from unittest.mock import patch
@@ -17,14 +16,12 @@ import torch
 from torch.utils import data
 
 from helpers.rehearsal import events
-from helpers.rehearsal.replay import pack_samples
 from helpers.rehearsal.watchers import samples
+from helpers.rehearsal.watchers.collating import Collate, Loaded
 from helpers.rehearsal.watchers.first_step import FirstStep
 from helpers.rehearsal.watchers.generators import state_of
-from helpers.rehearsal.watchers.randomness import LoadingDraws
-from helpers.rehearsal.watchers.state import Training, describe_rows, is_called_by_user, users_line
+from helpers.rehearsal.watchers.state import Training, is_called_by_user, users_line
 from helpers.usercode.patching import Patches
-from helpers.usercode.samples import fingerprint
 from helpers.workers import pickling
 
 VALIDATION_BATCHES = 3
@@ -54,9 +51,9 @@ class Loaders:
             self.training.notice("rank by hand", line=users_line())
         stock(*args, **kwargs)
 
-    def _set_epoch(self, stock: Any, *args: Any, **kwargs: Any) -> None:
-        self.training.notice("set_epoch")
-        stock(*args, **kwargs)
+    def _set_epoch(self, stock: Any, sampler: Any, epoch: int) -> None:
+        self.training.notice("set_epoch", str(epoch))
+        stock(sampler, epoch)
 
     def _start_epoch(self, stock: Any, loader: data.DataLoader[Any]) -> Iterator[Any]:
         if self.training.is_in("load"):  # A data set that reads from a loader of its own.
@@ -178,7 +175,7 @@ class _Epoch:
         self.first_step = loaders.first_step
         self.number, self.steps_before = len(loaders.epochs), self.training.steps
         self.dataset = samples.behind_subsets(loader.dataset)[0]
-        self.collate = _Collate(loader, packs=self.first_step.is_on)
+        self.collate = Collate(loader, packs=self.first_step.is_on)
         self.samplers = samples.samplers_of(loader)
         self.source = "sampler"
         if isinstance(loader.dataset, data.IterableDataset):
@@ -192,7 +189,7 @@ class _Epoch:
         self.was_cut: bool | None = None  # None until it has ended.
         self.keys: list[Any] = []  # Of the whole pass, as the sampler gave them.
         self.indices: list[np.ndarray] = []  # Of each batch, in the data set behind any `Subset`.
-        self.rest: Iterator[_Loaded] | None = None  # Of a stream.
+        self.rest: Iterator[Loaded] | None = None  # Of a stream.
         self.digests: list[int] = []  # Of a stream's samples so far.
 
     @property
@@ -313,46 +310,6 @@ def _shuffles(sampler: Any) -> bool:
     return getattr(sampler, "shuffle", None) is True or "Random" in type(sampler).__name__
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    batch: Any
-    size: int | None
-    worker: int | None
-    draws: list[events.Draw]
-    digests: list[int]  # Of a stream's samples.
-    packed: bytes | None  # The samples themselves, for the first step's record.
-
-
-class _Collate:
-    """Runs wherever a batch is loaded, so it can send what it saw there along with the batch."""
-
-    def __init__(self, loader: data.DataLoader[Any], packs: bool) -> None:
-        self._packs, self._is_stream = packs, isinstance(loader.dataset, data.IterableDataset)
-        self._collate, self._start_worker = loader.collate_fn, loader.worker_init_fn
-        self._batched = loader.batch_sampler is not None
-        self._draws = None if loader.num_workers else LoadingDraws(loader.dataset)
-
-    def start_worker(self, worker: int) -> None:
-        if self._start_worker:
-            self._start_worker(worker)
-        self._draws = LoadingDraws(data.get_worker_info().dataset)  # type: ignore[union-attr]
-
-    def start(self) -> None:
-        if self._draws:
-            self._draws.start()
-
-    def __call__(self, fetched: Any) -> _Loaded:
-        size = len(fetched) if self._batched and isinstance(fetched, list) else None
-        # Before `collate_fn`, which may change the samples, and pads each to its neighbours.
-        packed = pack_samples(fetched) if self._packs else None
-        digests = list(map(fingerprint, fetched)) if size and self._is_stream else []
-        batch, worker = self._collate(fetched), data.get_worker_info()
-        if size is None:
-            size, digests = describe_rows(batch)
-        draws = self._draws.finish() if self._draws else []
-        return _Loaded(batch, size, worker and worker.id, draws, digests, packed)  # type: ignore[arg-type]
-
-
 class _WatchedIterator:
     def __init__(self, epoch: _Epoch, batches: Iterator[Any]) -> None:
         self._epoch, self._batches = epoch, batches
@@ -376,7 +333,7 @@ class _WatchedIterator:
         epoch.collate.start()
         with training.doing("load"):
             try:
-                loaded: _Loaded = next(self._batches)
+                loaded: Loaded = next(self._batches)
             except StopIteration:
                 epoch.end(cut=False)
                 raise
