@@ -4,15 +4,22 @@ A failure here names what a new PyTorch has moved. What a name must *do* is test
 """
 
 import ast
+import multiprocessing
 import pkgutil
 import re
 from functools import cache
+from importlib import import_module
 from pathlib import Path
+from urllib.parse import urlparse
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import helpers
+from helpers import launch, virtual_devices
 
 PACKAGE = Path(helpers.__file__).parent
 
@@ -108,14 +115,42 @@ def test_every_private_name_exists():
     assert sorted(name for name in named if not exists(name)) == [], f"not in {torch.__version__}"
 
 
+def owners():
+    """In a rank: make one object of each kind, with the private attributes that we use on it."""
+    weight = nn.Parameter(torch.ones(1))
+    with virtual_devices(2):
+        replica = nn.parallel.replicate(nn.Linear(1, 1), [0, 1])[1]
+    cpu = torch.device("cpu")
+    unit = FullyShardedDataParallel(nn.Linear(2, 2), device_id=cpu, use_orig_params=True)
+    return [
+        (weight, "_backward_hooks _post_accumulate_grad_hooks _indices _values _is_view _version"),
+        (nn.Module(), "_buffers _parameters _compiled_call_impl"),
+        (replica, "_former_parameters _is_replica"),
+        (torch.compile(nn.Module()), "_orig_mod"),
+        (torch.autocast("cpu"), "_cache_enabled"),
+        (dist.group.WORLD, "_get_backend _register_backend _set_default_backend _set_group_name"),
+        (unit, "_handle"),
+        (unit._handle.flat_param, "_is_flat_param _params _param_infos _shard_param_infos"),
+        (next(unit.parameters()), "_fsdp_flattened"),
+        (torch.ops.aten, "_scaled_dot_product_efficient_attention"),
+        (torch.ops.aten, "_scaled_dot_product_flash_attention"),
+        (torch.ops.aten.add.Tensor, "_schema"),
+        (multiprocessing.current_process(), "_config"),
+        (urlparse(""), "_replace"),  # Any named tuple.
+        (import_module("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY"),
+    ]
+
+
 @pytest.mark.slow
-def test_every_private_attribute_is_still_in_the_source():
-    """A scan cannot tell the class of `tensor` in `tensor._values()`, so it looks for the word."""
+def test_every_private_attribute_is_on_its_object():
+    """A scan cannot tell the class of `tensor` in `tensor._values()`, so `owners` has to."""
+    pytest.importorskip("transformers")
+
+    def look():
+        return {name: hasattr(owner, name) for owner, names in owners() for name in names.split()}
+
     _, attributes = used_by_helpers()
+    [is_there] = launch(look, world_size=1)
     assert "_get_backend" in attributes
-    for library in "torch", "multiprocessing", "argparse", "transformers":
-        path = Path(pytest.importorskip(library).__file__)
-        for file in path.parent.rglob("*.py*") if path.stem == "__init__" else [path]:
-            if attributes and file.suffix != ".pyc":
-                attributes = attributes - set(re.findall(r"\b_\w+", file.read_text("utf-8")))
-    assert sorted(attributes) == []
+    assert sorted(attributes - is_there.keys()) == [], "add these to owners()"
+    assert [name for name, found in is_there.items() if not found] == []

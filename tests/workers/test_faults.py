@@ -36,7 +36,12 @@ def test_a_fault_is_named(name):
     assert launch(dist.get_rank) == [0, 1]
 
 
-@pytest.mark.parametrize("name", FAULTS)
+# The caller diagnoses a fault from messages, however the ranks were started. So warm ranks need
+# only one fault for each way in which a launch ends.
+ONE_OF_EACH_KIND = {(fault.error, fault.cause): name for name, fault in FAULTS.items()}
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND.values())
 def test_a_fault_is_named_in_a_warm_rank(name, monkeypatch):
     monkeypatch.setenv(START_METHOD, "spawn")
     assert launch(dist.get_rank) == [0, 1]
