@@ -1,6 +1,7 @@
-"""The time and memory that each notebook takes, ranks included: `python benchmarks/lessons.py`."""
+"""Each notebook's seconds and memory, ranks included: `python benchmarks/lessons.py`."""
 
 import contextlib
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import nbformat
 import psutil
 from nbclient import NotebookClient
+from report import Report
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,6 +37,12 @@ def measure(path: Path) -> tuple[float, int]:
 
 if __name__ == "__main__":
     folders = "notebooks", "notebooks/electives", "labs/solutions"
+    report = Report()
     for path in (path for folder in folders for path in sorted(ROOT.glob(f"{folder}/*.ipynb"))):
         taken, peak = measure(path)
-        print(f"{path.relative_to(ROOT)!s:56}{taken:4.0f} s {peak / 2**30:5.2f} GiB", flush=True)
+        name = f"{path.parent.name}/{path.stem}, {peak / 2**30:.2f} GiB"
+        if path.parent.name == "solutions":
+            print(f"{name:56} {taken:8.3f}")
+        else:
+            report.target(name, taken, at_most=30)
+    sys.exit(report.exit_code)

@@ -166,7 +166,9 @@ def lines(
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
     mark(axes, reference)
     for row, (label, value) in enumerate(limits):
-        value, top = min(max(value, min(x)), max(x)), 1.1 - 0.08 * row  # No further than the data.
+        # A label runs to the right, so the leftmost is the highest, where no line crosses it.
+        top = 1.1 - 0.08 * sorted(limits, key=lambda limit: limit[1]).index((label, value))
+        value = min(max(value, min(x)), max(x))  # A limit beyond the data is drawn at its end.
         axes.axvline(value, 0, top, color=SERIES[row], ls="--", lw=1, zorder=0.8, clip_on=False)
         style = {"size": 8.5, "color": SERIES[row], "transform": axes.get_xaxis_transform()}
         write(axes, value, top, f" {label}", va="bottom", **style)

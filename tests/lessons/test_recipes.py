@@ -211,7 +211,11 @@ def fsdp_script(*blocks, ranks, then, **names):
 
 def test_12_trains_as_one_device_saves_it_and_loads_it_on_other_ranks():
     loader = "loader = DataLoader(dataset, 2, sampler=DistributedSampler(dataset))"
-    train = loader, each_step(recipe("12", "zero_grad")), recipe("12", "get_model_state_dict")
+    train = (
+        loader,
+        each_step(recipe("gpus.md", "zero_grad")),
+        recipe("gpus.md", "get_model_state_dict"),
+    )
     fsdp_script(recipe("12", "AdamW"), *train, ranks=2, accumulate=4, then="accumulate")
     expected = on_one_device(model := Tagger(), torch.optim.AdamW(model.parameters()), 1)
     assert_close(torch.load("model.pt"), expected, **EXACT)
@@ -219,7 +223,7 @@ def test_12_trains_as_one_device_saves_it_and_loads_it_on_other_ranks():
     # Seven texts on three ranks: the shares have 3, 2 and 2, and so different numbers of batches.
     inputs, targets = (test_set := tokens(7)).tensors
     right = (model(inputs).argmax(-1) == targets).sum() / (targets != -100).sum()
-    blocks = recipe("12", "to_empty"), recipe("12", "model.eval()")
+    blocks = recipe("gpus.md", "to_empty"), recipe("gpus.md", "model.eval()")
     names = {"test_set": test_set, "per_device_batch": 2}
     assert fsdp_script(*blocks, ranks=3, then="accuracy", **names) == [right.item()] * 3
     assert 0 < right < 1
