@@ -22,6 +22,7 @@ dependencies:
   - nbformat
   - nbclient
   - pytest>=8.4,<10
+  - pytest-xdist
   - nbval>=0.11,<0.12
   - hypothesis
   - pip

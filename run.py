@@ -214,7 +214,9 @@ def split_off_build(arguments: "list[str]") -> "tuple[str | None, list[str]]":
 
 def command_for(arguments: "list[str]") -> "list[str]":
     if arguments[:1] == ["test"]:
-        return [str(PYTHON), "-m", "pytest", "--nbval", "-m", "not slow", *arguments[1:]]
+        # Two files at a time. A notebook's cells must stay together, and in order.
+        options = ["--nbval", "-m", "not slow", "-n", "2", "--dist", "loadfile"]
+        return [str(PYTHON), "-m", "pytest", *options, *arguments[1:]]
     batchlab = [str(PYTHON), "-P", "-m", "helpers.cli"]  # -P: a learner may have a helpers.py.
     if arguments and arguments[0] in COMMANDS:
         return [*batchlab, *arguments]
@@ -234,6 +236,8 @@ def main() -> int:
     os.environ["BATCHLAB_STARTED_BY"] = "python run.py"  # So that advice names this command.
     if not (arguments and arguments[0] in COMMANDS):  # Those take paths from where the user is.
         os.chdir(ROOT)
+    if arguments[:1] == ["test"]:  # Idle OpenMP threads would spin on the other worker's core.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     command = command_for(arguments)
     if os.name != "nt":
         sys.stdout.flush()

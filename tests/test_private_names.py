@@ -115,6 +115,9 @@ def test_every_private_name_exists():
     assert sorted(name for name in named if not exists(name)) == [], f"not in {torch.__version__}"
 
 
+FSDP_GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+
+
 def owners():
     """In a rank: make one object of each kind, with the private attributes that we use on it."""
     weight = nn.Parameter(torch.ones(1))
@@ -138,6 +141,10 @@ def owners():
         (multiprocessing.current_process(), "_config"),
         (urlparse(""), "_replace"),  # Any named tuple.
         (import_module("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY"),
+        (import_module("transformers").PreTrainedModel, "_from_config _keep_in_fp32_modules"),
+        (import_module("transformers").PreTrainedModel, "_keep_in_fp32_modules_strict"),
+        (import_module("torch.distributed.optim").ZeroRedundancyOptimizer, "_partition_parameters"),
+        (import_module(FSDP_GROUPS).FSDPParamGroup, "_validate_no_meta_params"),
     ]
 
 

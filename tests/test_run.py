@@ -106,7 +106,8 @@ def test_a_machine_without_pytorch_is_told_so_before_any_install(words, commands
 
 
 def test_further_arguments_are_passed_on():
-    assert run.command_for(["test", "-x"])[2:] == ["pytest", "--nbval", "-m", "not slow", "-x"]
+    command = run.command_for(["test", "-n", "0"])
+    assert command[2:6] == ["pytest", "--nbval", "-m", "not slow"] and command[-2:] == ["-n", "0"]
     assert run.command_for(["--port=9"])[-3:] == ["start", "batchlab", "--port=9"]
     assert run.command_for(["grade", "class"])[-3:] == ["helpers.cli", "grade", "class"]
 

@@ -116,9 +116,9 @@ def turn_on() -> None:
         else:
             _kept.extend(_wrapped_in(module))
     users = [place for name in _users_modules for place in _wrapped_in(sys.modules.get(name))]
-    for module, name in _kept + users:
-        if id(value := vars(module).get(name)) in _wrappers:
-            _swap(module, name, _wrappers[id(value)])
+    for owner, name in _kept + users:
+        if id(value := vars(owner).get(name)) in _wrappers:
+            _swap(owner, name, _wrappers[id(value)])
 
 
 def turn_off() -> None:

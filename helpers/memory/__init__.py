@@ -6,6 +6,7 @@ from helpers.memory.meta_cuda.shapes import PredictionError
 from helpers.memory.oom import read_oom
 from helpers.memory.prediction import predict
 from helpers.memory.report import Convolution, Prediction
+from helpers.memory.scripts.fitting import ScriptPrediction, predict_script
 from helpers.memory.sweeps import Sweep
 from helpers.memory.tensors import track
 
@@ -16,8 +17,10 @@ __all__ = [
     "Convolution",
     "Prediction",
     "PredictionError",
+    "ScriptPrediction",
     "Sweep",
     "predict",
+    "predict_script",
     "read_oom",
     "track",
 ]

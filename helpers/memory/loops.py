@@ -18,7 +18,7 @@ from helpers.memory.tensors import EnoughSteps
 from helpers.usercode.patching import Patches
 
 # A user's loop carries tensors from one step to the next, and the third step shows if they pile up.
-_USER_STEPS = 3
+USER_STEPS = 3
 _MOST_BATCHES_IN_A_STEP = 128
 
 
@@ -35,7 +35,7 @@ class StandardLoop:
             raise ValueError("optimizer(parameters) must use the parameters that it is given")
         self._other_ranks_parameters = [p for p in strategy.model.parameters() if p not in ours]
         strategy.tracker.follow(strategy.model)
-        _follow_optimizer(self.optimizer, strategy, runner)
+        follow_optimizer(self.optimizer, strategy, runner)
         strategy.attach()
         self.batch = make_batch()
         strategy.tracker.count(tensors_in(self.batch), "inputs")
@@ -101,7 +101,7 @@ class UserLoop:
     def run(self) -> None:
         tracker, loop = self._strategy.tracker, self._loop
         assert loop is not None
-        tracker.last_step = _USER_STEPS
+        tracker.last_step = USER_STEPS
         with Patches() as patches:
             patches.wrap(Optimizer, "__init__", self._make_optimizer)
             patches.wrap(torch.autograd, "backward", self._backward)
@@ -122,7 +122,7 @@ class UserLoop:
     def _make_optimizer(self, stock: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)
         self._optimizers.append(optimizer)
-        _follow_optimizer(optimizer, self._strategy, self._runner)
+        follow_optimizer(optimizer, self._strategy, self._runner)
 
     def _check_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -142,7 +142,7 @@ class UserLoop:
             self._strategy.after_backward(True)
 
 
-def _follow_optimizer(optimizer: Optimizer, strategy: Strategy, runner: Runner) -> None:
+def follow_optimizer(optimizer: Optimizer, strategy: Strategy, runner: Runner) -> None:
     if isinstance(optimizer, torch.optim.LBFGS):
         raise PredictionError(
             "LBFGS keeps a history whose length depends on the data. Predict with SGD, and add "

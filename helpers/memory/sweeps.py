@@ -21,36 +21,28 @@ _LARGEST = 2**31
 _TRIED_ONE_BY_ONE = 48
 
 
-class Sweep:
-    """One set-up at any per-device batch: `Sweep(model, batch, ...)(64)` is a `Prediction`.
+class BatchSizes:
+    """Predictions at any per-device batch, from a function that traces one size.
 
-    The arguments are `predict`'s, and so are the results. `batch` has its samples along
-    dimension 0, or else is a function that makes a batch of a given number of samples.
-
-    A size is traced, unless it is safe to interpolate: no code outside PyTorch reads a size or a
-    value, and a small, a second and a larger trace lie on one line. Then it takes milliseconds.
+    Where `_line` is set, sizes on it are interpolated and not traced.
     """
 
-    def __init__(
-        self, model: nn.Module, batch: Any, *, gpu: str | GPU | None = None, **options: Any
-    ) -> None:
-        self._model, self._step, self.gpu = model, TrainingStep(**options), find_gpu(gpu)
-        self._batch_of = batch if callable(batch) else resizer(batch)
-        self._trace = lru_cache(maxsize=8)(self._trace_now)
+    def __init__(self, trace: Callable[[int], Trace], gpu: GPU | None) -> None:
+        self.gpu = gpu
+        self._trace = lru_cache(maxsize=8)(trace)
         self._at = lru_cache(maxsize=64)(self._work_out)
         self._line: Line | None = None
-        smallest = self._trace(_SMALLEST)
-        if smallest.is_oblivious and not callable(batch):
-            self._line = Line((_SMALLEST, smallest), (_SMALLEST + 1, self._trace(_SMALLEST + 1)))
-            self._extend_line(_FAR)
+
+    def assume_line(self, size: int) -> None:
+        """Interpolate from two samples and `size`. `largest_batch` still traces its answer."""
+        size = max(size, _SMALLEST + 1)
+        line = Line((_SMALLEST, self._trace(_SMALLEST)), (size, self._trace(size)))
+        self._line = line if line.at(size + 1) else None
 
     def __call__(self, per_device_batch: int) -> Prediction:
         if per_device_batch < 1 or per_device_batch != int(per_device_batch):
             raise ValueError(f"the batch must be a whole number from 1, not {per_device_batch!r}")
         return self._at(int(per_device_batch))
-
-    def __repr__(self) -> str:
-        return f"Sweep({type(self._model).__name__})"
 
     def largest_batch(self, nbytes: float | None = None) -> int:
         """Find the largest per-device batch that `.fits` on the GPU; 0 if none does.
@@ -63,32 +55,17 @@ class Sweep:
         if self.gpu is None:
             raise ValueError("largest_batch needs a limit: pass gpu= to Sweep, or a byte count")
         size = self._largest_that_fits(self._largest_under(self.gpu.capacity))
-        if size >= _SMALLEST and not evaluate(self._trace(size), self.gpu).fits:
-            self._line = None  # The trace disagrees with it.
+        if self._line and size >= _SMALLEST and self._is_off_the_line(self._line, size):
+            self._line = None
             self._at.cache_clear()
             return self.largest_batch()
         return size
 
-    def _trace_now(self, size: int) -> Trace:
-        with guarded():
-            batch = self._batch_of(size * self._step.chunks)
-            return trace_step(self._model, batch, self._step, self.gpu)
-
-    def _extend_line(self, size: int) -> None:
-        """Trace this size. The line then reaches it, or else is not used again."""
-        line, self._line = self._line, None
-        if line is None or (expected := line.at(size)) is None:
-            return
-        try:
-            traced = self._trace(size)
-        except (RuntimeError, IndexError, ValueError):  # The model has a largest batch of its own.
-            return
-        if traced == expected:
-            self._line = Line(line.small, (size, traced))
+    def _is_off_the_line(self, line: Line, size: int) -> bool:
+        guess, traced = line.at(size), self._trace(size)
+        return not guess or (guess.events, guess.calls) != (traced.events, traced.calls)
 
     def _work_out(self, size: int) -> Prediction:
-        if self._line and size > self._line.large[0]:
-            self._extend_line(size)
         trace = self._line.at(size) if self._line and size >= _SMALLEST else None
         return evaluate(trace or self._trace(size), self.gpu)
 
@@ -141,6 +118,52 @@ class Sweep:
         while found + 1 < _LARGEST and self._or_two(found + 1).fits:  # The guide may be wrong.
             found += 1
         return found
+
+
+class Sweep(BatchSizes):
+    """One set-up at any per-device batch: `Sweep(model, batch, ...)(64)` is a `Prediction`.
+
+    The arguments are `predict`'s, and so are the results. `batch` has its samples along
+    dimension 0, or else is a function that makes a batch of a given number of samples.
+
+    A size is traced, unless it is safe to interpolate: no code outside PyTorch reads a size or a
+    value, and a small, a second and a larger trace lie on one line. Then it takes milliseconds.
+    """
+
+    def __init__(
+        self, model: nn.Module, batch: Any, *, gpu: str | GPU | None = None, **options: Any
+    ) -> None:
+        super().__init__(self._trace_now, find_gpu(gpu))
+        self._model, self._step = model, TrainingStep(**options)
+        self._batch_of = batch if callable(batch) else resizer(batch)
+        if self._trace(_SMALLEST).is_oblivious and not callable(batch):
+            self.assume_line(_SMALLEST + 1)
+            self._extend_line(_FAR)
+
+    def __repr__(self) -> str:
+        return f"Sweep({type(self._model).__name__})"
+
+    def _trace_now(self, size: int) -> Trace:
+        with guarded():
+            batch = self._batch_of(size * self._step.chunks)
+            return trace_step(self._model, batch, self._step, self.gpu)
+
+    def _extend_line(self, size: int) -> None:
+        """Trace this size. The line then reaches it, or else is not used again."""
+        line, self._line = self._line, None
+        if line is None or (expected := line.at(size)) is None:
+            return
+        try:
+            traced = self._trace(size)
+        except (RuntimeError, IndexError, ValueError):  # The model has a largest batch of its own.
+            return
+        if traced == expected:
+            self._line = Line(line.small, (size, traced))
+
+    def _work_out(self, size: int) -> Prediction:
+        if self._line and size > self._line.large[0]:
+            self._extend_line(size)
+        return super()._work_out(size)
 
 
 def _search_down(upper: int, fits: Callable[[int], bool], one_by_one: int) -> int:

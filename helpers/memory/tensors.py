@@ -104,7 +104,8 @@ class Tracker(TorchDispatchMode):
             return op(*args, **kwargs)
         if any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # A DTensor then calls the operator again, on its local shard.
-        if self._paused:
+        # A DTensor works out shapes on fake tensors, which have meta storages too.
+        if self._paused or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return op(*args, **kwargs)
         with torch._C.DisableTorchFunction():  # A function mode has seen this call already.
             return self._dispatch(op, args, kwargs)
@@ -152,14 +153,18 @@ class Tracker(TorchDispatchMode):
         """The next operator begins a new step."""
         self._stepped = True
 
-    def make_on_host(self, make: Callable[[], Any]) -> Any:
+    @property
+    def steps_made(self) -> int:
+        return self.step - 1 + self._stepped
+
+    def make_on_host(self, make: Callable[[], Any], find: Callable[[Any], Any] = tensors_in) -> Any:
         """Make meta tensors that stand for CPU tensors. Each counts once an operator uses it."""
-        self._paused = True
+        was_paused, self._paused = self._paused, True
         try:
             made = make()
-            self._on_host.update(self._storages(tensors_in(made)))
+            self._on_host.update(self._storages(find(made)))
         finally:
-            self._paused = False
+            self._paused = was_paused
         return made
 
     def is_on_host(self, tensor: Tensor) -> bool:
@@ -182,7 +187,8 @@ class Tracker(TorchDispatchMode):
     def count(self, tensors: Any, kind: str) -> None:
         """Count these tensors, if they are not counted yet, and call them `kind`."""
         for storage in self._storages(tensors):
-            self._note(storage, kind, "")
+            if storage not in self._on_host:
+                self._note(storage, kind, "")
             if id(storage) in self._live:
                 self.usage._kinds[self._live[id(storage)][0]] = kind
 

@@ -130,7 +130,7 @@ def _trace(
             with meta_as_cuda(mode, capability), tracker:
                 loop.run()
         except (PredictionError, NeedsRealGPU) as error:
-            raise PredictionError(_explain(error, model, tracker)) from None
+            raise PredictionError(explain(error, model, tracker)) from None
         leaves_out = strategy.leaves_out()
         if random_state() != before:
             drawn = "other outcomes of the random numbers that the step drew on the CPU"
@@ -205,7 +205,7 @@ def _name_parts(parts: dict[str, nn.Module]) -> str:
     return (f"`{first}`" if first else "the model") + " and more" * (len(parts) > 1)
 
 
-def _explain(error: BaseException, model: nn.Module, tracker: Tracker) -> str:
+def explain(error: BaseException, model: nn.Module, tracker: Tracker) -> str:
     """Put the innermost layer that was running, and the user's line, before the reason."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     names = {id(module): name for name, module in model.named_modules()}

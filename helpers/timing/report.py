@@ -110,9 +110,9 @@ class Report:
     def findings(self) -> list[Finding]:
         """One for each cause that takes a tenth of the step or more, the largest first."""
         described = _LOSSES | {"waiting": self._describe_waiting()}
-        causes = [(seconds, *described[name]) for name, seconds in self._losses().items()]
+        causes = [(seconds, described[name]) for name, seconds in self._losses().items()]
         findings = []
-        for seconds, code, seen, fix in sorted(causes, reverse=True):
+        for seconds, (code, seen, fix) in sorted(causes, reverse=True):
             if self._is_worth_fixing(seconds):
                 problem = f"{seen}, for {1000 * seconds:.1f} ms of a step. {self._gain(seconds)}"
                 findings.append(Finding(code, "warning", f"{problem} {fix}", LESSON, fix=fix))

@@ -104,11 +104,11 @@ class MetaAsCuda(TorchFunctionMode):
         self._runner.note("device", 'Assumed: a variable that holds "cpu" stands for the GPU')
         return True
 
-    def _cuda(self, _: Any, __: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _cuda(self, _: Any, __: FrameType, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         layout = kwargs.get("memory_format", torch.preserve_format)
         return tensor.to(META, copy=self._is_on_host(tensor), memory_format=layout)
 
-    def _cpu(self, func: Any, _: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _cpu(self, func: Any, _: FrameType, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if tensor.is_meta and tensor.requires_grad and torch.is_grad_enabled():
             sentence = "Assumed: a tensor that needs a gradient stays on the GPU"
             self._runner.note("cpu", sentence)
@@ -218,7 +218,9 @@ def _from_python_data(func: Any, *args: Any, **kwargs: Any) -> Tensor:
 def meta_as_cuda(mode: MetaAsCuda, capability: tuple[int, int]) -> Iterator[None]:
     """Enter `mode`, and make `torch.cuda` describe one GPU of this capability."""
     with Patches() as patches:
-        _describe_one_gpu(capability, patches)
+        describe_gpus(1, capability, patches)
+        for (owner, name), truth in _TRUE_ANSWERS.items():
+            patches.set(owner, name, partial(_truth_for_libraries, truth, getattr(owner, name)))
         patches.set(torch, "Generator", _Generator)
         patches.set(Tensor, "device", property(_device))
         patches.set(Tensor, "is_cuda", property(_is_cuda))
@@ -230,14 +232,22 @@ def meta_as_cuda(mode: MetaAsCuda, capability: tuple[int, int]) -> Iterator[None
         yield
 
 
-def _describe_one_gpu(capability: tuple[int, int], patches: Patches) -> None:
-    pretend_answers(1, patches)
-    properties = SimpleNamespace(**vars(GPU) | _A100_MEMORY)
+def describe_gpus(
+    devices: int,
+    capability: tuple[int, int],
+    patches: Patches,
+    name: str = GPU.name,
+    memory: int = GPU.total_memory,
+) -> None:
+    """Make `torch.cuda` describe these GPUs. Scripts choose their types by what it says."""
+    pretend_answers(devices, patches)
+    properties = SimpleNamespace(
+        **vars(GPU) | _A100_MEMORY | {"name": name, "total_memory": memory}
+    )
+    patches.wrap(torch.cuda, "get_device_name", lambda *_, **__: name)
     properties.major, properties.minor = capability
     patches.wrap(torch.cuda, "get_device_capability", lambda *_, **__: capability)
     patches.wrap(torch.cuda, "get_device_properties", lambda *_, **__: properties)
-    for (owner, name), truth in _TRUE_ANSWERS.items():
-        patches.set(owner, name, partial(_truth_for_libraries, truth, getattr(owner, name)))
 
 
 def _truth_for_libraries(truth: Any, pretended: Any, *args: Any, **kwargs: Any) -> Any:
@@ -248,8 +258,8 @@ def _truth_for_libraries(truth: Any, pretended: Any, *args: Any, **kwargs: Any) 
     return (truth if is_library(caller.f_code.co_filename) else pretended)(*args, **kwargs)
 
 
-def _device(tensor: Tensor) -> torch.device:
-    device, caller = _TRUE_DEVICE.__get__(tensor), sys._getframe(1)
+def _device(tensor: Tensor, caller: FrameType | None = None) -> torch.device:
+    device, caller = _TRUE_DEVICE.__get__(tensor), caller or sys._getframe(1)
     # `custom_fwd` casts only the tensors that are on its device.
     hears_cuda = not is_internal(caller) or module_of(caller) == "torch.amp.autocast_mode"
     # Inside an operator, as in a custom one's shape rule, no mode would turn "cuda" back.

@@ -20,3 +20,14 @@ class DistributedDataParallel(Strategy):
             sizes[-1] += parameter.nbytes
         self.buckets = [torch.empty(size, dtype=torch.uint8, device="meta") for size in sizes]
         self.tracker.count(self.buckets, "DDP buckets")
+
+    def make_gradients_views(self) -> None:
+        """Follow `gradient_as_bucket_view`: each gradient is copied into a bucket, and freed."""
+
+        def replace(parameter: torch.Tensor) -> None:
+            first = self.buckets[0][: parameter.itemsize].view(parameter.dtype)
+            parameter.grad = first[0].expand(parameter.shape)
+
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(replace)

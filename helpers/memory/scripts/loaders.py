@@ -1,0 +1,96 @@
+"""Giving a script its largest batch, at the size that is being tried."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
+
+from helpers.memory.batches import resizer
+from helpers.usercode.samples import largest_first, sample_bytes, sizes_vary
+
+_MOST_SAMPLES, _MOST_BYTES, _MOST_SECONDS = 2000, 2**28, 10
+_ENOUGH_IF_EQUAL = 64
+_LARGEST_REAL_BATCH = 2**26  # Bytes. A larger one repeats its values without copying them.
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The samples that were read from one loader, with the largest first."""
+
+    samples: list[Any]
+    batch_size: int
+    note: str  # How far it looked, if the samples differ in size.
+
+
+def read_in_this_process(loader: DataLoader[Any], **changes: Any) -> Iterator[Any]:
+    """Iterate over a copy of the loader that has no workers, and pins no memory."""
+    plain = copy.copy(loader)
+    vars(plain).update(num_workers=0, pin_memory=False, timeout=0, **changes)
+    return _SingleProcessDataLoaderIter(plain)
+
+
+def survey(loader: DataLoader[Any]) -> Survey:
+    batches: list[list[Any]] = []
+    samples: list[Any] = []
+    nbytes, deadline, is_whole = 0, time.monotonic() + _MOST_SECONDS, False
+    for batch in read_in_this_process(loader, collate_fn=lambda samples: samples):
+        batches.append(list(batch) if loader.batch_sampler is not None else [batch])
+        samples += batches[-1]
+        nbytes += sum(map(sample_bytes, batches[-1]))
+        are_equal = len(samples) >= _ENOUGH_IF_EQUAL and not sizes_vary(samples[-_MOST_SAMPLES:])
+        is_enough = len(samples) >= _MOST_SAMPLES or nbytes > _MOST_BYTES
+        if (are_equal and nbytes > _MOST_BYTES / 16) or is_enough or time.monotonic() > deadline:
+            break
+    else:
+        is_whole = True
+
+    note = ""
+    if len({*map(sample_bytes, samples)}) > 1:
+        note = f"Samples differ in size. This batch has the largest of the {len(samples):,} that "
+        note += "this rank reads." if is_whole else "were read first. A larger one needs more."
+    size = len(batches[0])
+    if len({len(batch) for batch in batches[:-1]}) > 1:  # The sampler fills each to a budget.
+        samples = max(batches, key=lambda batch: len(batch) * max(map(sample_bytes, batch)))
+        size = len(samples)
+    # The shortest comes second, since padding needs a mask, which can cost memory.
+    first, *others = largest_first(sorted(samples, key=sample_bytes, reverse=True))
+    return Survey([first, *others[-1:], *others[:-1]], loader.batch_size or size, note)
+
+
+def make_batch(loader: DataLoader[Any], found: Survey, size: int) -> Any:
+    if loader.batch_sampler is None:  # Each sample is a whole batch already.
+        return loader.collate_fn(copy.deepcopy(found.samples[0]))
+    is_large = size * sample_bytes(found.samples[0]) > _LARGEST_REAL_BATCH and size > 2
+    samples = [copy.deepcopy(one) for one in islice(cycle(found.samples), 2 if is_large else size)]
+    batch = loader.collate_fn(samples)
+    return resizer(batch)(size) if is_large else batch
+
+
+class Batches(_SingleProcessDataLoaderIter):
+    """A loader's iterator, whose batches can be replaced.
+
+    `replacement()` gives a function that makes the next batch, or None for the real one. Once
+    `count_steps()` has risen, the epoch does not end, so a few samples are enough for a prediction.
+    """
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        replacement: Callable[[], Callable[[], Any] | None],
+        count_steps: Callable[[], int],
+    ) -> None:
+        vars(self).update(vars(read_in_this_process(loader)))
+        self._replacement, self._count_steps = replacement, count_steps
+        self._steps_before = count_steps()
+
+    def _next_data(self) -> Any:
+        if (make := self._replacement()) is None:
+            return super()._next_data()
+        if self._count_steps() == self._steps_before:
+            self._next_index()  # It raises `StopIteration` at the end of the epoch.
+        return make()

@@ -1,0 +1,118 @@
+"""The process in which a script runs, as its caller sees it."""
+
+import contextlib
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from helpers.guards import real_files
+from helpers.memory.gpus import GPU
+from helpers.memory.meta_cuda.shapes import PredictionError
+from helpers.memory.step import TrainingStep
+from helpers.memory.tracing import Trace
+from helpers.processes.starting import start_python, with_our_path
+from helpers.processes.trees import kill_tree
+from helpers.processes.watchdog import end_with_this_process
+from helpers.usercode import launchers
+
+# Imports and set-up take most of the time. So on Linux the script waits at its first batch, and
+# each variant is a fork. Elsewhere forks are not safe, and each variant starts the script again.
+FORKS = sys.platform == "linux" and not os.environ.get("BATCHLAB_START_METHOD")
+
+
+@dataclass(frozen=True)
+class Job:
+    command: list[str]
+    gpu: GPU
+    devices: int
+    is_module: bool = False
+    as_torchrun: bool = False
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What to change in the script's training. The default is nothing."""
+
+    batch_size: int | None = None  # As the script types it.
+    uploads_of: int | None = (
+        None  # With no DataLoader: resize what goes to the GPU with these rows.
+    )
+    keeps_gradients: bool = False  # As in any batch but the first of an accumulation.
+    adds_amp: bool = False
+    sharding: TrainingStep | None = None  # In place of the script's DDP.
+    stand_in: int = 1  # For integers that cannot be computed. See `Runner`.
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A trace, and what the script was seen to do."""
+
+    trace: Trace
+    step: TrainingStep  # Its strategy, devices, autocast and accumulation.
+    batch_size: int | None
+    has_loader: bool
+    facts: dict[str, str]  # The rows of the report.
+    amp_helps: bool
+    has_batchnorm: bool
+    unread_integers: list[str]  # The lines that read one.
+
+
+class ScriptProcess(contextlib.ExitStack):
+    """Gives a trace for each variant. Closing it ends the script, and removes all that it wrote."""
+
+    def __init__(self, job: Job, on_progress: Callable[[str], None]) -> None:
+        super().__init__()
+        self.job, self._on_progress, self.output = job, on_progress, ""
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def trace(self, variant: Variant) -> Traced:
+        if variant.uploads_of:  # The waiting process has uploaded its first batch already.
+            self.close()
+        child = self._child or self._start()
+        assert child.stdin and child.stdout
+        try:
+            pickle.dump(variant, child.stdin)
+            child.stdin.flush()
+            while isinstance(message := pickle.load(child.stdout), str):
+                self._on_progress(message)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            message = PredictionError("the script's process died. Memory may have run out.")
+        self.output = self.output or (self._scratch / "output").read_text("utf-8", "replace")
+        if not (FORKS and isinstance(message, Traced)) or variant.uploads_of:
+            self.close()
+        if isinstance(message, PredictionError):
+            message.add_note(f"The script's output:\n{self.output}")
+            raise message
+        return message
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        self._scratch = Path(tempfile.mkdtemp(prefix="bl")).resolve()
+        self.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+        self.callback(real_files.keep_downloads, self._scratch)
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in launchers.TORCHRUN_VARIABLES and not name.startswith("SLURM_")
+        }
+        if self.job.as_torchrun:
+            environment |= launchers.torchrun_variables(0, self.job.devices)
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}  # Nothing listens.
+        # A fork would hang if OpenMP had started its threads.
+        environment |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg", "PYTHONUTF8": "1"}
+        program = with_our_path("from helpers.memory.scripts.inside import main; main()")
+        with open(self._scratch / "output", "wb") as output:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output}
+            self._child = child = self.enter_context(start_python(program, environment, **pipes))
+        self.callback(setattr, self, "_child", None)
+        self.callback(kill_tree, child.pid)
+        end_with_this_process(child.pid)
+        assert child.stdin
+        pickle.dump((self.job, self._scratch), child.stdin)
+        return child

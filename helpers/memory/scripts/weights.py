@@ -1,0 +1,117 @@
+"""Loading a script's pretrained weights as shapes, so that none has to be held."""
+
+import http.client
+import inspect
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from wrapt import register_post_import_hook
+
+from helpers.memory.meta_cuda.operators import Runner
+from helpers.memory.meta_cuda.shapes import PredictionError
+from helpers.memory.scripts.devices import ScriptDevices
+from helpers.usercode.patching import Patches
+
+Stock = Callable[..., Any]
+_LARGE = 10**8  # Bytes, of a download that is announced.
+_LARGEST_MAPPED = 2**30  # A system may refuse to map a file that is larger than its memory.
+_NOT_FOLLOWED = "quantization_config load_in_4bit load_in_8bit gguf_file use_kernels tp_plan"
+
+
+def load_only_shapes(
+    patches: Patches, mode: ScriptDevices, runner: Runner, devices: int, say: Callable[[str], None]
+) -> None:
+    def announce(nbytes: int | None) -> None:
+        if nbytes and nbytes >= _LARGE:
+            say(f"The script is about to download {nbytes / 10**9:.1f} GB. Ctrl-C stops it.")
+
+    def read_headers(stock: Stock, response: http.client.HTTPResponse) -> None:
+        stock(response)
+        announce(response.length)
+
+    def download(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        announce(kwargs.get("expected_size"))
+        return stock(*args, **kwargs)
+
+    def patch_transformers(module: Any) -> None:
+        build = classmethod(partial(_from_config_alone, runner, devices))
+        patches.set(module.PreTrainedModel, "from_pretrained", build)
+
+    patches.wrap(torch, "load", partial(_load, mode))
+    patches.wrap(http.client.HTTPResponse, "begin", read_headers)
+    hooks: dict[str, Callable[[Any], None]] = {
+        "huggingface_hub.file_download": lambda m: patches.wrap(m, "http_get", download),
+        "transformers.modeling_utils": patch_transformers,
+        # safetensors maps its file, so loading holds nothing. But saving would need the values.
+        "safetensors.torch": lambda m: patches.wrap(m, "save_file", lambda *_, **__: None),
+    }
+    for name, hook in hooks.items():
+        register_post_import_hook(hook, name)
+
+
+def _load(mode: ScriptDevices, stock: Stock, f: Any, map_location: Any = None, **kw: Any) -> Any:
+    """Map the file, so that only what the script reads is held: its data, but not its weights."""
+    saved_on: set[str] = set()
+
+    def stay_on_the_cpu(storage: torch.UntypedStorage, place: str) -> torch.UntypedStorage:
+        saved_on.add(place)
+        return storage
+
+    if isinstance(f, str | os.PathLike):
+        with open(f, "rb") as file:
+            kw["mmap"] = file.read(2) == b"PK"  # PyTorch's oldest format cannot be mapped.
+    try:
+        loaded = stock(f, stay_on_the_cpu, **kw)
+    except RuntimeError:
+        if not kw.get("mmap") or os.path.getsize(f) < _LARGEST_MAPPED:
+            raise
+        loaded = mode.on_host(partial(stock, f, "meta", **kw | {"mmap": False}))
+    places = map_location.values() if isinstance(map_location, dict) else [map_location]
+    if "cuda" not in str(saved_on if map_location is None else places):
+        return loaded
+    if isinstance(loaded, nn.Module):
+        return loaded.cuda()
+    return tree_map_only(Tensor, lambda t: t.cuda() if t.is_floating_point() else t, loaded)
+
+
+def _from_config_alone(
+    runner: Runner, devices: int, cls: Any, pretrained_model_name_or_path: Any, *_: Any, **kw: Any
+) -> nn.Module:
+    """Stand in for transformers' `from_pretrained`. Only the config is downloaded."""
+    dtype, older_name = kw.pop("dtype", None), kw.pop("torch_dtype", None)
+    device_map, config = kw.pop("device_map", None), kw.pop("config", None)
+    refused = [name for name in _NOT_FOLLOWED.split() if kw.get(name)]
+    if not isinstance(config, cls.config_class or object) or config is None:
+        source = config or pretrained_model_name_or_path
+        config = cls.config_class.from_pretrained(source, return_unused_kwargs=True, **kw)[0]
+    if refused or getattr(config, "quantization_config", None):
+        raise PredictionError(
+            f"`{(refused or ['quantization_config'])[0]}` brings weights or kernels of its own, "
+            "such as 4-bit ones, which cannot be traced"
+        )
+    if isinstance(device_map, str) and devices > 1 and not device_map.startswith(("cuda", "cpu")):
+        raise PredictionError(f"device_map={device_map!r} splits the model between the GPUs")
+    if (dtype := dtype or older_name or "auto") == "auto" and not (dtype := config.dtype):
+        runner.note("dtype", "Assumed: the weights are in float32, as the config names no type")
+    if find_spec("kernels") and kw.get("use_kernels") is None:
+        runner.notes["kernels"] = (
+            "Not followed: fused kernels that transformers may fetch on a GPU. These figures are "
+            "for use_kernels=False."
+        )
+    taken = {*inspect.signature(cls.__init__).parameters, "attn_implementation"}
+    config.name_or_path = str(pretrained_model_name_or_path)
+    model = cls._from_config(config, dtype=dtype, **{k: kw[k] for k in taken & kw.keys()})
+    in_fp32 = {*(model._keep_in_fp32_modules_strict or ())}
+    in_fp32 |= {*(model._keep_in_fp32_modules or ())} if model.dtype == torch.float16 else set()
+    for name, layer in model.named_modules():
+        if name.rpartition(".")[2] in in_fp32:
+            layer.float()
+    return (
+        model.cuda() if device_map is not None and "cpu" not in str(device_map) else model
+    ).eval()
