@@ -1,5 +1,10 @@
 """`memory.predict` against a real GPU. `pytest -m gpu -rP` prints the figures."""
 
+import os
+import socket
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +12,8 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from helpers import device, launch, memory
+from helpers.usercode.launchers import torchrun_variables
+from tests.material import ROOT
 
 from .architectures import BUILDERS, build
 from .real_models import REAL_MODELS
@@ -122,3 +129,37 @@ def test_the_casts_are_cudas(amp):
     with torch.autocast("cuda", amp):
         loss(model.cuda(), x.cuda())
     assert seen[0] == seen[-1] and set(seen[0]) == {amp, torch.float32}
+
+
+# Runs a script for real, and prints the peak of its second and third step.
+MEASURE = """
+import os, runpy, sys, torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+steps = []
+def after_step(*_):
+    steps.append(torch.cuda.max_memory_allocated())
+    torch.cuda.reset_peak_memory_stats()
+    if len(steps) == 3:
+        print(" ", max(steps[1:]), flush=True)
+        os._exit(0)
+register_optimizer_step_post_hook(after_step)
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("name", ["resnet50_ddp", "lora_8b"])
+def test_fit_against_the_real_script(name):
+    pytest.importorskip("peft")
+    script = ROOT / f"benchmarks/data/scripts/{name}.py"
+    predicted = memory.predict_script(script, gpu=this_gpu())
+    if not predicted.fits:
+        pytest.skip("needs a larger CUDA device")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    variables = address | torchrun_variables(0, 1) if "ddp" in name else {}
+    environment = {"CUDA_VISIBLE_DEVICES": "0"} | os.environ | variables
+    output = subprocess.check_output([sys.executable, "-c", MEASURE, script], env=environment)
+    measured = int(output.split()[-1])
+    print(f"measured {measured / MiB:.0f} MiB, predicted {predicted.peak_allocated / MiB:.0f} MiB")
+    # As for the published runs, of which nearly all are predicted within 10%.
+    assert predicted.peak_allocated == pytest.approx(measured, rel=0.1)
