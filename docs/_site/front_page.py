@@ -21,7 +21,8 @@ _SIDEBAR = {
     "Electives": ["notebooks/electives/*"],
     "Look up": [f"docs/{page}" for page in ("questions", "symptoms", "cheatsheet", "libraries")],
     "Your own code": [
-        f"docs/{page}" for page in ("rehearse", "fit", "audit", "memory", "sharding", "trace")
+        f"docs/{page}"
+        for page in ("rehearse", "fit", "audit", "memory", "sharding", "trace", "guards")
     ],
     "Labs": ["labs/*"],
     "Manual": [INSTALLING, "docs/labs", "docs/teaching", "docs/*", "*"],
