@@ -126,3 +126,16 @@ def test_a_framework_resumes_by_an_argument(library, script, edit, checkpoint):
     report = rehearse("train.py", resume_with="{}")
     assert {found.severity for found in report.findings} <= {"note"}, report
     assert checkpoint in report.remarks[-1] and topics(report) == []
+
+
+def test_accelerate_loads_on_rank_0_and_its_clipping_hides_no_wrong_scale():
+    pytest.importorskip("accelerate")
+    text = START + textwrap.dedent(ACCELERATE)
+    config = "dataloader_config=__import__('accelerate').DataLoaderConfiguration(False, True), "
+    clip = "if accelerator.sync_gradients: accelerator.clip_grad_norm_(net.parameters(), 1e-3)"
+    text = text.replace("Accelerator(", f"Accelerator({config}")
+    text = text.replace("optimizer.step()", f"{clip}\n            optimizer.step()")
+    loss = "cross_entropy(model(x + torch.rand_like(x)), y) * accelerator.num_processes"
+    Path("train.py").write_text(text.replace("cross_entropy(model(x), y)", loss))
+    report = rehearse("train.py", steps=2)
+    assert "is 2 times the gradient" in report.findings[0].problem, report

@@ -40,6 +40,11 @@ SOUND = {
         "sampler=sampler": "sampler=sampler, num_workers=2, collate_fn=lambda rows: "
         "[part * torch.randint(2, part.shape) for part in default_collate(rows)]"
     },
+    "noise after a frozen encoder, as in latent diffusion": {
+        "net = Net()": "encoder = nn.Linear(4, 4); encoder.weight.data = torch.eye(4)\n"
+        "encoder.bias.data.zero_(); net = Net()",
+        MOVE: "with torch.no_grad(): x = torch.distributions.Normal(encoder(x), 1).sample()",
+    },
     "augmentation": {"self.x[i], i": "self.x[i] * np.random.rand(), i"},
     "SyncBatchNorm": {"BatchNorm1d": "SyncBatchNorm"},
     "accumulation, scaled and clipped": {
@@ -123,6 +128,12 @@ FAULTS = {
         "6 to 10 tokens",
         None,
     ),
+    "a teacher that differs between the ranks": (
+        {"net = Net()": "teacher = nn.Linear(4, 4).requires_grad_(False); net = Net()"}
+        | {MOVE: "x = teacher(x)"},
+        "start with different values of `weight`, `bias`",
+        None,
+    ),
     "a statistic of the batch": (
         loss("loss = model(x).softmax(1).mean(0).square().sum()"),
         "depends on the others in its batch",
@@ -199,6 +210,11 @@ def test_noise_that_cannot_be_repeated_is_not_blamed():
     own = {"net = Net()": "rng = np.random.default_rng(); net = Net()"}
     report = rehearse_edited(own, loss(LOSS.replace("(x)", "(x) * rng.random()")), steps=2)
     assert report.findings == [] and report.gradient_gap is None, report
+
+
+def test_an_operator_whose_noise_we_do_not_answer_is_not_blamed():
+    report = rehearse_edited({"nn.Tanh()": "nn.RReLU(0, 1)"}, steps=2)
+    assert report.findings == [] and "The gradient of unequal batches" in topics(report)
 
 
 def test_rounding_in_16_bits_is_no_fault():

@@ -13,7 +13,7 @@ import torch
 
 from helpers.comparing import gaps
 from helpers.comparing.gaps import Gap, describe_factor, measure_gap, percent
-from helpers.findings.codes import Finding, counted, finding, name_layers
+from helpers.findings.codes import Finding, counted, finding, name_layers, name_some
 from helpers.rehearsal import events
 from helpers.rehearsal.comparisons.records import (
     NotCompared,
@@ -29,6 +29,7 @@ from helpers.rehearsal.comparisons.records import (
     records_of,
     shares_of,
     unclipped,
+    unequal_weights,
     uneven_terms,
 )
 from helpers.rehearsal.replay import LossTerm, Record, Replay, assemble
@@ -93,6 +94,12 @@ class _Comparer:
             return None
         if not self._is_real(whole.gap):
             self._compare_clipping(whole)
+        elif unequal := unequal_weights(ranks):
+            cause = f"The ranks start with different values of {name_some(unequal)}."
+            fix = (
+                "DDP copies only what it wraps. Load or seed every other model alike on all ranks."
+            )
+            self._warn(whole.gap, cause, fix)
         else:
             self._explain(whole, self._equal_shares(ranks, shares), len(shares))
         return self._look_for_added_micro_batches(whole)

@@ -138,3 +138,13 @@ def had_the_same_input(test: Test) -> bool:
     )
     squares = repeats * sum(entered.squares for entered in ranks)
     return differing <= 1 and is_near(squares, one.squares, 1e-6)
+
+
+def unequal_weights(ranks: list[Record]) -> list[str]:
+    """Name the weights with which the ranks started differently. A replay hides that."""
+    first = ranks[0].digests
+    return [
+        name
+        for name in first
+        if any(r.digests.get(name, first[name]) != first[name] for r in ranks)
+    ]

@@ -125,7 +125,9 @@ def _in_loaders(sites: list[list[_Seen]]) -> Iterator[Finding]:
             fix = _FIX_OWN_GENERATOR
         else:
             fix = "In worker_init_fn, seed from get_worker_info().seed, and not from a constant."
-        yield finding("same-randomness", problem, fix, line=draws[0].line)
+        # Generators that start alike soon part if the batches differ in size.
+        severity = "note" if 10 * distinct > 9 * len(draws) else None
+        yield finding("same-randomness", problem, fix, line=draws[0].line, severity=severity)
 
 
 def _in_steps(sites: list[list[_Seen]], ranks: int, global_batch: int) -> Iterator[Finding]:

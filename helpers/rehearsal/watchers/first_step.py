@@ -9,6 +9,8 @@ import io
 import os
 import pickle
 import random
+import sys
+import traceback
 from collections import Counter
 from contextlib import ExitStack
 from typing import Any
@@ -41,7 +43,14 @@ from helpers.rehearsal.replay import (
 from helpers.rehearsal.watchers import pieces
 from helpers.rehearsal.watchers.generators import state_of
 from helpers.rehearsal.watchers.randomness import DROPOUT, NOISE
-from helpers.rehearsal.watchers.state import Training, is_plain, local_part, tensors_in, users_line
+from helpers.rehearsal.watchers.state import (
+    Training,
+    digest,
+    is_plain,
+    local_part,
+    tensors_in,
+    users_line,
+)
 from helpers.usercode.patching import Patches
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -63,7 +72,7 @@ class FirstStep(TorchFunctionMode):
         self._models: list[nn.Module] = []
         self._first_layer: object | None = None
         self._tensors: list[Tensor] = []  # Of the backward pass that is being prepared.
-        self._host_states: tuple[int, int] | None = None
+        self._generators: list[int] | None = None
         self._bytes_before = 0
         self._length_after_backward = 0.0
 
@@ -71,6 +80,7 @@ class FirstStep(TorchFunctionMode):
         keep_active(self, patches)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             patches.wrap(nn.utils.clip_grad, name, self._clip, nn.utils)
+        patches.wrap(nn.utils, "clip_grads_with_norm_", self._clip)  # accelerate calls this one.
         patches.wrap(FullyShardedDataParallel, "clip_grad_norm_", self._clip)
         register_optimizer_step_pre_hook(self._before_step)
 
@@ -110,8 +120,10 @@ class FirstStep(TorchFunctionMode):
             with random_state_kept(), self._training.doing("collate"):
                 self._reseed()
                 batch = loader.collate_fn(samples)
-                record.has_other_noise |= _host_states() != self._host_states
+                self._look_for_other_noise()
         record.batches.setdefault(number, []).append(packed)
+        if _is_for_all_ranks():
+            (self._training.plan.scratch / "has-loaded").touch()
         self._reseed()
         return batch
 
@@ -124,7 +136,8 @@ class FirstStep(TorchFunctionMode):
         """Forget the calls so far. Before a batch, they were a validation or a look at shapes."""
         self._models, self._first_layer, self._tensors = [], None, []
         record = self._record
-        record.weights, record.entered, record.obstacle = [], FirstLayerInput(), ""
+        record.weights, record.digests = [], {}
+        record.entered, record.obstacle = FirstLayerInput(), ""
 
     def _reseed(self) -> None:
         """In a replay, each micro-batch gets the same numbers from the generators themselves."""
@@ -133,7 +146,7 @@ class FirstStep(TorchFunctionMode):
             random.setstate(random.Random(0).getstate())
             np.random.set_state(np.random.RandomState(0).get_state())
             torch.default_generator.manual_seed(0)
-        self._host_states = _host_states()
+        self._generators = _generator_states()
 
     def see_model(self, model: nn.Module, inputs: Any) -> Any:
         """Take or load the model's weights, and return the inputs to call it with."""
@@ -158,6 +171,8 @@ class FirstStep(TorchFunctionMode):
         self._models.append(model)
         holdings = self._holdings(first=len(self._models) - 1)
         if not self._replay:
+            whole = (h for h in holdings if isinstance(h.tensor, nn.Parameter) and not h.is_sharded)
+            self._record.digests |= {holding.name: digest(holding.tensor) for holding in whole}
             self._record.weights += [h.piece(h.tensor) for h in holdings if self._keeps(h)]
             return
         for holding in holdings:
@@ -175,7 +190,7 @@ class FirstStep(TorchFunctionMode):
     def _exchange(self, arguments: Any) -> Any:
         """With no loader, the batch is whatever enters a model or a loss without a gradient."""
         has_loader = self._training.pending.batches or self._training.trained_epochs
-        if has_loader or not torch.is_grad_enabled():
+        if has_loader or self._has_a_batch() or not torch.is_grad_enabled():
             return arguments
 
         def exchange(tensor: Tensor) -> Tensor:
@@ -213,7 +228,7 @@ class FirstStep(TorchFunctionMode):
     def before_backward(self) -> None:
         record = self._record
         record.clipped_early |= record.unclipped is not None
-        record.has_other_noise |= self._host_states not in (None, _host_states())
+        self._look_for_other_noise()
         grown = psutil.Process().memory_info().rss - self._bytes_before
         record.activation_bytes = record.activation_bytes or grown
 
@@ -231,8 +246,11 @@ class FirstStep(TorchFunctionMode):
             return func(*args, **kwargs)
         name, training = getattr(func, "__name__", ""), self._training
         if (name in NOISE or name in DROPOUT) and self._is_in_the_step():
+            self._look_for_other_noise()
             with self._noise:
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+            self._generators = _generator_states()
+            return result
         is_loss = name.endswith(("_loss", "cross_entropy", "_with_logits", "kl_div"))
         if not (is_loss or name in ("mean", "sum")) or training.is_in("backward"):
             return func(*args, **kwargs)
@@ -248,8 +266,19 @@ class FirstStep(TorchFunctionMode):
         training = self._training
         if training.is_in("load"):
             return training.is_in("collate")
-        has_batch = self._record.batches and not training.only_evaluated
-        return bool(training.is_in("forward") or training.is_in("backward") or has_batch)
+        return training.is_in("forward") or training.is_in("backward") or self._has_a_batch()
+
+    def _has_a_batch(self) -> bool:
+        """Whether a loader has given this rank one, or has given rank 0 one for all ranks."""
+        training = self._training
+        if self._record.batches:
+            return bool(training.pending.batches or training.trained_epochs)
+        return bool(training.optimizers) and (training.plan.scratch / "has-loaded").exists()
+
+    def _look_for_other_noise(self) -> None:
+        """A generator that moves between our own draws has served one that we cannot repeat."""
+        if not self._training.is_in("backward"):  # Checkpointing winds the generator back there.
+            self._record.has_other_noise |= self._generators not in (None, _generator_states())
 
     def _follow_term(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
         if not (is_plain(args[0]) and args[0].numel() > 1):
@@ -272,12 +301,15 @@ class FirstStep(TorchFunctionMode):
             return stock(*args, **kwargs)
         self._record.unclipped = self._gradient()
         self._note_rescaling()
-        norm = stock(*args, **kwargs)
+        result = stock(*args, **kwargs)
+        norm = result
+        if stock.__name__.endswith("with_norm_"):
+            norm = args[2] if args[2:] else kwargs["total_norm"]
         # FSDP2 returns a DTensor, whose local value is the whole norm only once it is replicated.
         is_whole = all(how.is_replicate() for how in getattr(norm, "placements", ()))
         if norm is not None and is_whole:
             self._record.clipping_norm = float(local_part(norm))
-        return norm
+        return result
 
     def _note_rescaling(self) -> None:
         if self._length_after_backward:
@@ -332,8 +364,14 @@ class FirstStep(TorchFunctionMode):
                     holding.tensor.grad.zero_()
 
 
-def _host_states() -> tuple[int, int]:
-    return state_of(random), state_of(np.random)
+def _is_for_all_ranks() -> bool:
+    """accelerate can load on rank 0 alone, and send each other rank its share."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_qualname.startswith("DataLoaderDispatcher.") for frame, _ in frames)
+
+
+def _generator_states() -> list[int]:
+    return [state_of(generator) for generator in (random, np.random, torch.default_generator)]
 
 
 def _has_weights(layer: nn.Module) -> bool:

@@ -23,6 +23,7 @@ class Gradients:
             patches.wrap(torch.amp.GradScaler, name, self._unscale)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             patches.wrap(nn.utils.clip_grad, name, self._clip, nn.utils)
+        patches.wrap(nn.utils, "clip_grads_with_norm_", self._clip)
 
     def _zero_grad(self, stock: Any, *args: Any, **kwargs: Any) -> None:
         were_unused = self._training.backwards_since_step and self._are_there()

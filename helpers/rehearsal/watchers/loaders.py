@@ -102,6 +102,7 @@ class Loaders:
         self._empty_epochs += 1
         if self._empty_epochs == 1:
             self.training.finish_training()
+            (self.training.plan.scratch / "empty-epochs").touch()
             self.training.send(events.Stopped(goes_on=True))
         elif self._empty_epochs > MOST_EMPTY_EPOCHS:
             self.training.end(events.Stopped())

@@ -80,6 +80,10 @@ class Training:
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "flush") and not getattr(stream, "closed", False):
                 stream.flush()
+        # A rank that gets its batches from rank 0 cannot know that we have emptied an epoch.
+        is_fed = self.steps >= self.plan.steps and not self.trained_epochs
+        if is_fed and (self.plan.scratch / "empty-epochs").exists():
+            last_event = events.Stopped()
         if not isinstance(last_event, events.Crashed):
             self.finish_training()
         self.send(last_event)
