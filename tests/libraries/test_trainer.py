@@ -212,3 +212,41 @@ def wrapper_with_two_gpus(folder):
 
 def test_with_plain_python_it_uses_dataparallel(folder):
     assert launch(wrapper_with_two_gpus, folder, world_size=1) == [("DataParallel", 2 * 8)]
+
+
+def classifier_gradients(folder):
+    """Return one device's gradient, and the Trainer's without and with the page's line."""
+    from transformers import (
+        BertConfig,
+        BertForSequenceClassification,
+        Trainer,
+        TrainerCallback,
+        TrainingArguments,
+    )
+
+    class Note(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            found.append(gradient_of(model))
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    no_noise = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    bert = BertForSequenceClassification(BertConfig(64, num_hidden_layers=1, **sizes, **no_noise))
+    ids, labels = torch.randint(1, 64, (12, 5)), torch.randint(2, (12,))
+    (alone := copy.deepcopy(bert))(ids, labels=labels).loss.backward()
+    found = [gradient_of(alone)]
+    data = [{"input_ids": x, "labels": y} for x, y in zip(ids, labels, strict=True)]
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
+    settings |= {"use_cpu": True, "max_grad_norm": 0, "max_steps": 1, "disable_tqdm": True}
+    for line in "", recipe("libraries", "model_accepts_loss_kwargs"):
+        arguments = TrainingArguments(str(folder / "bert"), **settings)
+        trainer = Trainer(copy.deepcopy(bert), arguments, train_dataset=data, callbacks=[Note()])
+        exec(line, {"trainer": trainer})
+        trainer.train()
+    return found
+
+
+def test_a_model_that_ignores_the_count_gets_too_large_a_gradient(folder):
+    one_device, default, fixed = launch(classifier_gradients, folder, world_size=2)[0]
+    assert gap(default, one_device * 3 * 2) < ROUNDING
+    assert gap(fixed, one_device) < ROUNDING
