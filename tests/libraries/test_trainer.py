@@ -231,7 +231,7 @@ def classifier_gradients(folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     no_noise = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    bert = BertForSequenceClassification(BertConfig(64, num_hidden_layers=1, **sizes, **no_noise))
+    bert = BertForSequenceClassification(BertConfig(num_hidden_layers=1, **sizes, **no_noise))
     ids, labels = torch.randint(1, 64, (12, 5)), torch.randint(2, (12,))
     (alone := copy.deepcopy(bert))(ids, labels=labels).loss.backward()
     found = [gradient_of(alone)]
