@@ -8,7 +8,9 @@ from helpers.views import folded
 
 SET_UP = "import time\nfrom helpers import views\nscale = 2"
 EXPERIMENT = "k = {}\nresult = scale * 10 // k"
-FIGURE = 'views.require_cell_above("result", positive=["k"])\ntitle = f"{k} gives {result} at scale {scale}"'
+FIGURE = """views.require_cell_above("result", positive=["k"])
+title = f"{k} gives {result} at scale {scale}"
+"""
 
 
 @pytest.fixture
