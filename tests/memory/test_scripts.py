@@ -12,9 +12,10 @@ from pytest import approx, importorskip
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from helpers import memory
+from helpers import launch, memory
 from helpers.cli import main
 from helpers.memory.scripts import process
+from tests.memory.sharded_runs import steady_peak, train_one_step
 
 pytestmark = pytest.mark.slow
 MiB = 2**20
@@ -120,6 +121,38 @@ def test_each_strategy_as_the_script_sets_it_up(name):
     found = memory.predict_script(write(*parts), gpu=SMALL, devices=4)
     assert_same_peak(found, by_hand(devices=4, **options))
     assert found.largest_batch > 32 and "on 4 × small" in found.facts["strategy"]
+
+
+FSDP1 = """
+from functools import partial
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy, wrap
+model = FullyShardedDataParallel(network(), device_id=device, {})
+"""
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "auto_wrap_policy=partial(wrap.size_based_auto_wrap_policy, min_num_params=10**6)",
+        "auto_wrap_policy=wrap.ModuleWrapPolicy({nn.Linear}), use_orig_params=True, "
+        "sharding_strategy=ShardingStrategy.SHARD_GRAD_OP",
+    ],
+)
+def test_the_older_fsdp_against_the_stock_class_on_real_ranks(options):
+    def measure():
+        names = {"device": torch.device("cpu")}
+        exec(START + FSDP1.format(options), names)
+        model, batch = names["model"], names["data"][:2]
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+        with memory.track(model, optimizer) as usage:
+            for _ in range(4):
+                train_one_step(model, optimizer, batch)
+        return steady_peak(usage)
+
+    script = write(JOIN, "device = 0", FSDP1.format(options), LOOP.replace("32", "2"))
+    found = memory.predict_script(script, gpu=SMALL, devices=2)
+    tensors = found.peak_allocated - found.by_kind["workspaces"]
+    assert tensors == approx(min(launch(measure, timeout=600)), rel=0.05)  # As for `predict`.
 
 
 def test_each_remedy_is_what_predict_gives_for_its_settings():
@@ -305,7 +338,10 @@ CANNOT_TELL = {
     "before its second optimizer step": ["model = network().cuda()", LOOP + "    break"],
     "No module named 'deepspeed'": ["import deepspeed"],
     "needs a real GPU": ["torch.cuda._lazy_init()"],
-    "first version of FSDP": [JOIN, "dist.fsdp.FullyShardedDataParallel(network())"],
+    "offloading": [
+        JOIN,
+        "dist.fsdp.fully_shard(network(), offload_policy=dist.fsdp.CPUOffloadPolicy())",
+    ],
     "4-bit": [
         "from transformers import AutoModel",
         "AutoModel.from_pretrained('llama', quantization_config={'load_in_4bit': True})",

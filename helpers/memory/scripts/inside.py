@@ -38,6 +38,7 @@ from helpers.memory.meta_cuda.step_lines import describe_lines
 from helpers.memory.replay import STEADY_STEP
 from helpers.memory.scripts import loaders
 from helpers.memory.scripts.devices import ScriptDevices
+from helpers.memory.scripts.fsdp1 import follow_as_fully_shard
 from helpers.memory.scripts.process import FORKS, Job, Traced, Variant
 from helpers.memory.scripts.weights import load_only_shapes
 from helpers.memory.scripts.wrappers import Wrappers
@@ -127,6 +128,7 @@ class TracedScript:
         describe_gpus(self._job.devices, gpu.capability, patches, gpu.name, gpu.memory)
         self._mode.install(patches)
         self._wrappers.install(patches)
+        follow_as_fully_shard(patches, runner.note)
         load_only_shapes(patches, self._mode, runner, self._job.devices, self._send)
         launchers.pass_local_rank(lambda: None, patches)
         launchers.answer_as_srun(self._job.devices, lambda: None, patches)
@@ -149,7 +151,7 @@ class TracedScript:
             name = "accumulate_grad_batches" if method == "fit" else "gradient_accumulation_steps"
             settings = trainer.args if method == "train" else trainer
             if method == "train":  # That loop keeps nothing from one step to the next.
-                self._steps = STEADY_STEP
+                self._steps, settings.save_strategy = STEADY_STEP, "no"
             if (batches := getattr(settings, name)) > 2:
                 setattr(settings, name, 2)
                 self._accumulate = batches
@@ -356,7 +358,7 @@ class TracedScript:
         if devices != self._job.devices:
             notes.append(f"The script trains on {devices} of the {self._job.devices} GPUs.")
         leaves_out: tuple[str, ...] = (
-            "validation, and whatever else the script does after these steps",
+            "what the script does after these steps, such as validation",
         )
         leaves_out += ("nccl's buffers",) * (devices > 1)
         leaves_out += ("the caches of FSDP's own CUDA streams",) * (wrappers.name == "fsdp")

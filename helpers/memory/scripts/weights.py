@@ -42,6 +42,7 @@ def load_only_shapes(
     def patch_transformers(module: Any) -> None:
         build = classmethod(partial(_from_config_alone, runner, devices))
         patches.set(module.PreTrainedModel, "from_pretrained", build)
+        patches.set(module.PreTrainedModel, "save_pretrained", lambda *_, **__: None)
 
     patches.wrap(torch, "load", partial(_load, mode))
     patches.wrap(http.client.HTTPResponse, "begin", read_headers)

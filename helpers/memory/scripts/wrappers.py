@@ -35,10 +35,6 @@ _NOT_FOLLOWED = {
     "bitsandbytes.nn": ("Linear4bit.__init__", "4-bit weights"),
     "torch.distributed.tensor.parallel": ("parallelize_module", "tensor parallelism"),
     "torch.distributed.pipelining": ("PipelineStage.__init__", "pipeline parallelism"),
-    "torch.distributed.fsdp": (
-        "FullyShardedDataParallel.__init__",
-        "the first version of FSDP. `fully_shard`, which is fsdp_version 2, is followed",
-    ),
 }
 
 
@@ -64,6 +60,7 @@ class Wrappers:
         patches.wrap(c10d, "all_gather_object", _gather_objects, dist)
         for name in ("barrier", "monitored_barrier", "broadcast_object_list"):
             patches.wrap(c10d, name, _do_nothing, dist)
+        patches.set(dist.ProcessGroup, "monitored_barrier", _do_nothing)
         spawning = import_module("torch.multiprocessing.spawn")  # A function shadows its name.
         patches.wrap(spawning, "start_processes", _run_rank_0, torch.multiprocessing)
 
