@@ -6,10 +6,10 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+from helpers.findings.codes import counted
 from helpers.grading.cache import Cache
 from helpers.grading.processes import Starter
 from helpers.grading.results import Grade
-from helpers.grading.roster import count
 from helpers.grading.running import Limits, Verdicts, all_errors, run_notebook
 from helpers.grading.spreadsheets import one_line
 from helpers.grading.submissions import Submission
@@ -54,9 +54,9 @@ def grade_class(
             continue
         grades += to_grades(submission, verdicts)
 
-    _say(f"Running {count(len(waiting), 'notebook')}, up to {jobs} at a time.")
+    _say(f"Running {counted(len(waiting), 'notebook')}, up to {jobs} at a time.")
     if saved:
-        _say(f"Using the saved results of {count(saved, 'notebook')}. --fresh runs those again.")
+        _say(f"Using the saved results of {counted(saved, 'notebook')}. --fresh runs those again.")
     done = _run_all({key: same[0] for key, same in waiting.items()}, limits, jobs, cache)
     for key, same in waiting.items():
         unfinished = all_errors(same[0].notebook, "Grading was interrupted before this file.")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from helpers.findings.codes import counted
 from helpers.grading.spreadsheets import one_line
 from helpers.grading.submissions import Class
 
@@ -15,9 +16,9 @@ def roster(found: Class) -> str:
     learners = sorted({*worked, *blank}, key=str.casefold)
     width = max(map(len, learners)) + 2
 
-    lines = [f"Found {count(len(learners), 'learner')}:"]
+    lines = [f"Found {counted(len(learners), 'learner')}:"]
     for learner in learners:
-        line = f"  {one_line(learner).ljust(width)}{count(len(worked[learner]), 'lab')}"
+        line = f"  {one_line(learner).ljust(width)}{counted(len(worked[learner]), 'lab')}"
         if worked[learner]:
             line += ": " + ", ".join(lab[:2] for lab in sorted(worked[learner]))
         if untouched := blank[learner] - worked[learner]:
@@ -32,7 +33,3 @@ def roster(found: Class) -> str:
     if found.notes:
         lines += ["", "Notes:", *(f"  {one_line(note)}" for note in found.notes)]
     return "\n".join(lines)
-
-
-def count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"

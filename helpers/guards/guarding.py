@@ -63,7 +63,7 @@ def guarded() -> Iterator[Guard]:
     if outer := switch.current():
         yield outer
         return
-    guard = Guard(Path(tempfile.mkdtemp(prefix="bl")).resolve())
+    guard = Guard(real_files.make_scratch())
     (guard.scratch / "t").mkdir()
     folder, wrote_no_bytecode = os.getcwd(), sys.dont_write_bytecode
     try:

@@ -1,12 +1,16 @@
-"""The caller's part in guarding files: keeping new downloads, and noticing what slipped through."""
+"""The caller's part in guarding files: the scratch folder, downloads, and what slipped through."""
 
 import contextlib
 import os
+import re
 import shutil
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import psutil
 
 from helpers.guards.overlay import copy_of
 from helpers.usercode.ownership import module_of
@@ -17,6 +21,20 @@ _DOWNLOADERS = ("torch.hub", "huggingface_hub.")
 MOST_WATCHED = 50_000  # A project's folder may hold a data set of millions of files.
 
 Stamps = dict[str, tuple[int, int] | None]  # Each file's size and date.
+
+
+def make_scratch() -> Path:
+    """Make a scratch folder. Its name holds our process id, in case we are killed."""
+    return Path(tempfile.mkdtemp(prefix=f"bl{os.getpid()}-")).resolve()
+
+
+def remove_abandoned_folders() -> None:
+    """Remove the scratch folders of processes that were killed before they could."""
+    for folder in Path(tempfile.gettempdir()).glob("bl*-*"):
+        name = re.fullmatch(r"bl(\d{1,9})-\w{8}", folder.name)
+        is_ours = name and os.path.isfile(folder / "files" / "claims")
+        if name and is_ours and not psutil.pid_exists(int(name[1])):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _download_folders() -> list[Path]:

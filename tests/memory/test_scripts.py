@@ -273,6 +273,24 @@ def test_a_framework_under_ddp(name):
     assert "global batch 256" in found.facts["batch"] and found.facts["autocast"] == "bfloat16"
 
 
+def test_lightnings_fsdp_with_an_optimizer_that_was_made_first():
+    importorskip("lightning")
+    script = """
+        from lightning.fabric import Fabric, strategies
+        fabric = Fabric(strategy=strategies.FSDPStrategy(auto_wrap_policy={nn.Linear}))
+        fabric.launch()
+        with fabric.rank_zero_first():
+            model = network()
+        model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+        for x, y in fabric.setup_dataloaders(DataLoader(data, 32)):
+            fabric.backward(cross_entropy(model(x), y))
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    found = memory.predict_script(write(script), gpu=SMALL, devices=4)
+    assert_same_peak(found, by_hand(strategy="fsdp", devices=4, units=nn.Linear))
+
+
 def llama(transformers):
     """A folder with a config and a tokenizer, and no weights: they are never needed."""
     sizes = {"hidden_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8}

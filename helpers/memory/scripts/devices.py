@@ -44,6 +44,10 @@ class ScriptDevices(MetaAsCuda):
         on_gpu: Any = vars(Tensor)["device"].fget
         patches.set(Tensor, "device", property(lambda t: self._device(t, on_gpu)))
         patches.set(Tensor, "is_cuda", property(self._is_cuda))
+        # Libraries would take a weight on meta for one that has yet to be loaded.
+        truth: Any = Tensor.is_meta
+        is_meta = property(lambda weight: is_internal(sys._getframe(1)) and truth.__get__(weight))
+        patches.set(nn.Parameter, "is_meta", is_meta)
 
     def on_host(self, make: Any) -> Any:
         return self._tracker.make_on_host(make, tree_leaves)

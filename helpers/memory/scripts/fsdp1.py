@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.optim import Optimizer
 
 from helpers.memory.meta_cuda.shapes import PredictionError
 from helpers.usercode.patching import Patches
@@ -20,12 +21,19 @@ from helpers.usercode.patching import Patches
 NOTE = "Estimate: FullyShardedDataParallel is traced as fully_shard, with the same units and types"
 
 
-def follow_as_fully_shard(patches: Patches, note: Callable[[str, str], None]) -> None:
+def follow_as_fully_shard(
+    patches: Patches, note: Callable[[str, str], None], optimizers: list[Optimizer]
+) -> None:
     def wrap(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         note("FSDP", NOTE)
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         nn.Module.__init__(wrapper := given["self"])
+        before = list(given["module"].parameters())
         wrapper._fsdp_wrapped_module = _shard(given["module"], given)
+        # With `use_orig_params`, an optimizer that was made earlier goes on to train the shards.
+        shards = dict(zip(before, wrapper.module.parameters(), strict=True))
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            group["params"] = [shards.get(parameter, parameter) for parameter in group["params"]]
 
     patches.wrap(FSDP, "__init__", wrap)
     patches.set(FSDP, "forward", lambda self, *a, **k: self.module(*a, **k))

@@ -18,7 +18,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
@@ -36,14 +35,14 @@ from helpers.memory.meta_cuda.operators import Runner
 from helpers.memory.meta_cuda.shapes import PredictionError, tensors_in
 from helpers.memory.meta_cuda.step_lines import describe_lines
 from helpers.memory.replay import STEADY_STEP
-from helpers.memory.scripts import loaders
+from helpers.memory.scripts import loaders, summary
 from helpers.memory.scripts.devices import ScriptDevices
 from helpers.memory.scripts.fsdp1 import follow_as_fully_shard
 from helpers.memory.scripts.process import FORKS, Job, Traced, Variant
 from helpers.memory.scripts.weights import load_only_shapes
 from helpers.memory.scripts.wrappers import Wrappers
 from helpers.memory.step import TrainingStep
-from helpers.memory.strategies import STRATEGIES, Strategy
+from helpers.memory.strategies import Strategy
 from helpers.memory.strategies.base import StepOptions
 from helpers.memory.tensors import Tracker
 from helpers.memory.tracing import Trace, name_optimizers
@@ -52,8 +51,6 @@ from helpers.usercode import launchers
 from helpers.usercode.patching import Patches
 
 Stock = Callable[..., Any]
-_STRATEGY_NAMES = {"dp": "DataParallel", "ddp": "DDP", "zero1": "DDP with ZeRO", "fsdp": "FSDP"}
-_VALIDATION_BATCHES = 2
 _MOST_BACKWARDS_IN_A_STEP = 1024
 
 
@@ -72,7 +69,7 @@ def main() -> NoReturn:
 
 
 class TracedScript:
-    """Follows the script to its first batch, and from there through three steps of a variant."""
+    """Follows the script to its first batch, and from there through the steps of a variant."""
 
     def __init__(
         self, job: Job, scratch: Path, receive: Callable[[], Variant], send: Callable[[Any], None]
@@ -84,19 +81,21 @@ class TracedScript:
         self._runner.on_upload = partial(self._tracker.count, kind="inputs")
         self._mode = ScriptDevices(self._runner, self._tracker)
         self._wrappers, self._patches = Wrappers(self._tracker, job.devices), Patches()
-        self._variant: Variant | None = None  # Until training begins.
         self._first_variant = receive()
-        self._optimizers: list[Optimizer] = []
+        self._variant: Variant | None = None  # Until training begins.
+        self._validation, self._autocast = loaders.Validation(), ExitStack()
         self._surveys: dict[DataLoader[Any], loaders.Survey] = {}
-        self._models: list[nn.Module] = []
-        self._facts: dict[str, str] = {}
+        self._steps = USER_STEPS
+        self._first_event = 0  # What a remedy has replaced lies before it.
+        self._is_after_backward, self._is_in_backward = True, False
+        # What the script has been seen to do.
+        self._optimizers: list[Optimizer] = []
         self._backwards: Counter[int] = Counter()  # By step.
-        self._autocast, self._reused = ExitStack(), Patches()
         self._amp: torch.dtype | None = None
+        self._recomputes = False
         self._batch_size: int | None = None
-        self._accumulate = self._passes_without_gradients = self._first_event = 0
-        self._is_after_backward, self._is_in_backward, self._recomputes = True, False, False
-        self._batches_held, self._steps = 0, USER_STEPS
+        self._shapes = ""
+        self._accumulate = self._batches_held = 0  # Set where a framework's accumulation was cut.
 
     def run(self) -> NoReturn:
         job = self._job
@@ -128,7 +127,7 @@ class TracedScript:
         describe_gpus(self._job.devices, gpu.capability, patches, gpu.name, gpu.memory)
         self._mode.install(patches)
         self._wrappers.install(patches)
-        follow_as_fully_shard(patches, runner.note)
+        follow_as_fully_shard(patches, runner.note, self._optimizers)
         load_only_shapes(patches, self._mode, runner, self._job.devices, self._send)
         launchers.pass_local_rank(lambda: None, patches)
         launchers.answer_as_srun(self._job.devices, lambda: None, patches)
@@ -172,10 +171,10 @@ class TracedScript:
             )
 
     def _iterate(self, _stock: Stock, loader: DataLoader[Any]) -> loaders.Batches:
-        passes_before = self._passes_without_gradients
+        passes_before = self._validation.passes
 
         def replacement() -> Callable[[], Any] | None:
-            if self._passes_without_gradients - passes_before >= _VALIDATION_BATCHES:
+            if self._validation.passes - passes_before >= loaders.VALIDATION_BATCHES:
                 raise StopIteration
             if not (self._optimizers and torch.is_grad_enabled()):
                 return None
@@ -192,7 +191,7 @@ class TracedScript:
         own = next(iter(self._surveys.values())).batch_size
         size = max(1, found.batch_size * (variant.batch_size or own) // own)
         batch = loaders.make_batch(loader, found, size)
-        if "batch" not in self._facts and loader.batch_sampler is not None:
+        if not self._shapes and loader.batch_sampler is not None:
             self._note_batch(size, tensors_in(batch))
             nbytes = sum(tensor.nbytes for tensor in tensors_in(batch)) * self._batches_held
             self._held = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
@@ -202,7 +201,7 @@ class TracedScript:
     def _note_batch(self, size: int | None, tensors: list[Tensor]) -> None:
         self._batch_size = size
         shapes = dict.fromkeys(" × ".join(map(str, t.shape)) for t in tensors if t.dim())
-        self._facts["batch"] = ", ".join(list(shapes)[:3]) or "no tensors"
+        self._shapes = ", ".join(list(shapes)[:3]) or "no tensors"
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self._recomputes |= self._is_in_backward
@@ -211,37 +210,28 @@ class TracedScript:
         if not self._is_after_backward or not self._optimizers:
             return
         if not torch.is_grad_enabled():
-            self._note_pass_without_gradients(module)
+            self._validation.note_pass(module, may_reuse=not self._backwards)
             return
         self._is_after_backward = False
-        self._reused.close()
-        self._reused = Patches()
+        self._validation.stop_reusing()
         variant = self._variant or self._begin_training()
         if variant.adds_amp:
             self._autocast.enter_context(torch.autocast("cuda", torch.float16))
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor) and leaf.dim()]
-        if "batch" not in self._facts and tensors:
+        if not self._shapes and tensors:
             self._note_batch(len(tensors[0]), tensors)
             self._runner.notes["batch"] = "Assumed: dimension 0 of the model's input is the batch."
-
-    def _note_pass_without_gradients(self, module: nn.Module) -> None:
-        """Count the calls of the first such module, so that a validation can be cut short."""
-        if not self._passes_without_gradients:
-            self._first_validated = module
-        self._passes_without_gradients += module is self._first_validated
-        # A validation that uses no DataLoader cannot be ended, but its results can be reused.
-        is_third = module is self._first_validated and self._passes_without_gradients == 3
-        if is_third and not self._backwards:
-            self._reused.wrap(module, "forward", partial(_reuse_result, {}))
 
     def _backward(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
         if self._is_in_backward:  # A reentrant checkpoint calls backward inside backward.
             return stock(*args, **kwargs)
         self._autocast.close()
+        if self._variant is None:  # It has called no module, and no DataLoader.
+            self._begin_training()
         self._is_in_backward = True
         stock(*args, **kwargs)
         self._is_in_backward, self._is_after_backward = False, True
-        self._passes_without_gradients = 0
+        self._validation.passes = 0
         for strategy in self._wrappers.strategies:
             strategy.after_backward(True)
         self._backwards[step := self._tracker.step] += 1
@@ -258,7 +248,8 @@ class TracedScript:
     def _begin_training(self) -> Variant:
         """Go on with a variant. Where forks are safe, the parent stays here and waits for more."""
         gc.collect()
-        self._find_models()
+        is_zero = self._wrappers.name == "zero1"
+        self._weights = summary.find_weights(self._tracker, self._optimizers, is_zero)
         # As in `predict`, the collector runs only after each optimizer step, which is repeatable.
         gc.freeze()
         gc.disable()
@@ -273,56 +264,9 @@ class TracedScript:
             for owner in (Optimizer, nn.Module):
                 self._patches.set(owner, "zero_grad", lambda *_, **__: None)
         if variant.sharding:
-            self._replace_ddp(variant.sharding, variant.keeps_gradients)
+            self._wrappers.replace_ddp(variant.sharding, self._optimizers, variant.keeps_gradients)
+            self._first_event = len(self._tracker.usage.events)
         return variant
-
-    def _find_models(self) -> None:
-        """Name the weights that are on the GPU, also those of a frozen model or an EMA."""
-        modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)]
-        modules = [module for module in modules if "_modules" in vars(module)]
-        inner = {id(child) for module in modules for child in module._modules.values()}
-        self._models = [module for module in modules if id(module) not in inner]
-        weights = {p for model in self._models for p in model.parameters() if self._is_on_gpu(p)}
-        self._tracker.count([[*model.buffers()] for model in self._models], "buffers")
-        self._tracker.count(list(weights), "parameters")
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        trained = {p for group in groups for p in group["params"] if p.requires_grad}
-        count, types = sum(p.numel() for p in weights), {p.dtype for p in weights}
-        self._has_fp32_weights = types == {torch.float32}
-        names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in types))
-        self._facts["weights"] = f"{count:,} on the GPU, in {names}"
-        if self._wrappers.name != "zero1":  # Its optimizer has only one rank's share.
-            share = sum(p.numel() for p in trained) / max(count, 1)
-            self._facts["weights"] += f"; {100 * share:.3g}% are trained"
-
-    def _is_on_gpu(self, tensor: Tensor) -> bool:
-        return tensor.is_meta and not self._tracker.is_on_host(tensor)
-
-    def _replace_ddp(self, step: TrainingStep, keeps_gradients: bool) -> None:
-        """Try ZeRO or FSDP as a remedy, with `predict`'s model of it."""
-        if self._wrappers.name != "ddp" or len(self._wrappers.strategies) != 1:
-            raise PredictionError("only one model under DDP can be sharded in its place")
-        model = self._wrappers.strategies.pop().model
-        whole = list(model.parameters())
-        self._wrappers.strategies = [
-            strategy := STRATEGIES[step.strategy](step, model, self._tracker)
-        ]
-        strategy.prepare()
-        kept = list(strategy.optimizer_parameters())
-        swap = dict(zip(whole if step.strategy == "fsdp" else kept, kept, strict=True))
-        strategy.attach()
-
-        def clear_gradients(*_: Any) -> None:
-            for parameter in whole + kept:
-                parameter.grad = None
-
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                group["params"] = [swap[p] for p in group["params"] if p in swap]
-            optimizer.state.clear()
-            if not keeps_gradients:
-                optimizer.register_step_post_hook(clear_gradients)
-        self._first_event = len(self._tracker.usage.events)
 
     def _finish(self) -> NoReturn:
         tracker, wrappers = self._tracker, self._wrappers
@@ -332,89 +276,49 @@ class TracedScript:
             if self._backwards and not steps:
                 reason = "the script trains on the CPU: it never moves its model to a GPU"
             self._end(PredictionError(f"{reason}."))
-        last = min(max(steps), self._steps)
-        events = [event for event in tracker.usage.events if event.step <= last]
-        calls = [call for call in tracker.calls if call.step <= last]
-        if wrappers.name == "fsdp":  # It gathers a weight by resizing its storage.
-            gathered = {event.tensor for event in events if event.op == "resize_"}
-            events = [
-                e._replace(kind="gathered parameters") if e.tensor in gathered else e
-                for e in events
-            ]
-        # What DDP held before a remedy replaced it is left out.
-        gone = {event.tensor for event in events[: self._first_event] if event.nbytes < 0}
-        if gone:
-            shift = sum(event.tensor in gone for event in events)
-            events = [event for event in events if event.tensor not in gone]
-            calls = [
-                call._replace(start=call.start - shift, stop=call.stop - shift)
-                for call in calls
-                if call.start >= self._first_event
-            ]
+        events, calls = summary.cut_trace(tracker, self._first_event, min(max(steps), self._steps))
+        if wrappers.name == "fsdp":
+            events = summary.name_gathered_weights(events)
 
         devices = wrappers.devices if wrappers.name else 1
         notes = [*self._runner.notes.values(), *describe_skipped(self._guard)]
         notes += [found.note for found in self._surveys.values() if found.note]
         if devices != self._job.devices:
             notes.append(f"The script trains on {devices} of the {self._job.devices} GPUs.")
-        leaves_out: tuple[str, ...] = (
-            "what the script does after these steps, such as validation",
-        )
-        leaves_out += ("nccl's buffers",) * (devices > 1)
-        leaves_out += ("the caches of FSDP's own CUDA streams",) * (wrappers.name == "fsdp")
+        leaves_out = ["what the script does after these steps, such as validation"]
+        leaves_out += ["nccl's buffers"] * (devices > 1)
+        leaves_out += ["the caches of FSDP's own CUDA streams"] * (wrappers.name == "fsdp")
         optimizer = name_optimizers(tracker.optimizers)
-        backwards = max(self._backwards.values()) if len(tracker.optimizers) == 1 else 1
+        backwards = max(self._backwards.values(), default=1) if len(tracker.optimizers) == 1 else 1
         accumulate = self._accumulate or backwards
         step = TrainingStep(
             strategy=wrappers.name, devices=devices, amp=self._amp, accumulate=accumulate
         )
-        norms = (m for model in self._models for m in model.modules() if isinstance(m, _BatchNorm))
+        facts = {
+            "weights": self._weights.description,
+            "optimizer": optimizer,
+            "autocast": str(self._amp or "off").removeprefix("torch."),
+            "checkpointing": "on" if self._recomputes else "off",
+            "strategy": summary.describe_strategy(step, self._job.gpu.name),
+            "batch": summary.describe_batch(step, self._batch_size, self._shapes),
+        }
         self._end(
             Traced(
-                Trace(events, calls, tuple(notes), leaves_out, False, optimizer),
+                Trace(events, calls, tuple(notes), tuple(leaves_out), False, optimizer),
                 step,
                 self._batch_size,
                 bool(self._surveys),
-                self._describe(step, optimizer),
-                amp_helps=self._has_fp32_weights and not self._amp and wrappers.name != "fsdp",
-                has_batchnorm=any(norm.training for norm in norms),
+                facts,
+                amp_helps=self._weights.are_fp32 and not self._amp and wrappers.name != "fsdp",
+                has_batchnorm=any(norm.training for norm in self._weights.norms),
                 unread_integers=list(self._runner.unread_integers),
             )
         )
-
-    def _describe(self, step: TrainingStep, optimizer: str) -> dict[str, str]:
-        gpus = f"{step.devices} × {self._job.gpu.name}"
-        batch = self._facts.get("batch", "unknown")
-        if self._batch_size:
-            per_device = -(-self._batch_size // step.chunks)
-            total = self._batch_size * step.accumulate * step.devices // step.chunks
-            batch = f"{per_device} on each device ({batch}), accumulating {step.accumulate}; "
-            batch += f"global batch {total:,}"
-        return {
-            "weights": self._facts["weights"],
-            "optimizer": optimizer,
-            "autocast": str(step.amp or "off").removeprefix("torch."),
-            "checkpointing": "on" if self._recomputes else "off",
-            "strategy": f"{_STRATEGY_NAMES[step.strategy]} on {gpus}" if step.strategy else gpus,
-            "batch": batch,
-        }
 
     def _end(self, message: Traced | PredictionError) -> NoReturn:
         sys.stdout.flush()
         self._send(message)
         os._exit(0)
-
-
-def _reuse_result(last: dict[str, Any], stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    """Call a module, unless its last call had tensors of the same shapes and is not trained on."""
-    leaves = tree_leaves((args, kwargs))
-    key = str([leaf.shape if isinstance(leaf, Tensor) else id(leaf) for leaf in leaves])
-    if torch.is_grad_enabled():
-        return stock(*args, **kwargs)
-    if key not in last:
-        last.clear()
-        last[key] = stock(*args, **kwargs)
-    return last[key]
 
 
 def _resize(own: int, size: int, tensor: Tensor) -> Tensor:
@@ -425,7 +329,7 @@ def _resize(own: int, size: int, tensor: Tensor) -> Tensor:
 def _describe_variant(variant: Variant) -> str:
     changes = [f"a batch of {variant.batch_size}"] * bool(variant.batch_size)
     changes += ["accumulation"] * variant.keeps_gradients + ["AMP"] * variant.adds_amp
-    changes += [_STRATEGY_NAMES[variant.sharding.strategy or ""]] if variant.sharding else []
+    changes += [summary.STRATEGY_NAMES[variant.sharding.strategy or ""]] if variant.sharding else []
     return f"Tracing it with {' and '.join(changes)}" if changes else "Tracing it as it is"
 
 

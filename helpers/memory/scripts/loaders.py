@@ -1,20 +1,27 @@
-"""Giving a script its largest batch, at the size that is being tried."""
+"""Giving a script its largest batch, at the size that is being tried, and a short validation."""
 
 import copy
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from helpers.memory.batches import resizer
-from helpers.usercode.samples import largest_first, sample_bytes, sizes_vary
+from helpers.memory.meta_cuda.shapes import PredictionError, map_tensors
+from helpers.usercode.patching import Patches
+from helpers.usercode.samples import largest_first, sample_bytes
 
 _MOST_SAMPLES, _MOST_BYTES, _MOST_SECONDS = 2000, 2**28, 10
 _ENOUGH_IF_EQUAL = 64
+VALIDATION_BATCHES = 2
 _LARGEST_REAL_BATCH = 2**26  # Bytes. A larger one repeats its values without copying them.
 
 
@@ -37,20 +44,26 @@ def read_in_this_process(loader: DataLoader[Any], **changes: Any) -> Iterator[An
 def survey(loader: DataLoader[Any]) -> Survey:
     batches: list[list[Any]] = []
     samples: list[Any] = []
-    nbytes, deadline, is_whole = 0, time.monotonic() + _MOST_SECONDS, False
+    sizes: list[int] = []
+    deadline, is_whole = time.monotonic() + _MOST_SECONDS, False
     for batch in read_in_this_process(loader, collate_fn=lambda samples: samples):
         batches.append(list(batch) if loader.batch_sampler is not None else [batch])
         samples += batches[-1]
-        nbytes += sum(map(sample_bytes, batches[-1]))
-        are_equal = len(samples) >= _ENOUGH_IF_EQUAL and not sizes_vary(samples[-_MOST_SAMPLES:])
-        is_enough = len(samples) >= _MOST_SAMPLES or nbytes > _MOST_BYTES
-        if (are_equal and nbytes > _MOST_BYTES / 16) or is_enough or time.monotonic() > deadline:
+        sizes += map(sample_bytes, batches[-1])
+        are_equal = len(sizes) >= _ENOUGH_IF_EQUAL and min(sizes) == max(sizes)
+        most_bytes = _MOST_BYTES / 16 if are_equal else _MOST_BYTES  # Images are slow to read.
+        if len(sizes) >= _MOST_SAMPLES or sum(sizes) > most_bytes or time.monotonic() > deadline:
             break
     else:
         is_whole = True
 
+    if not samples:
+        raise PredictionError(
+            "its DataLoader gives no batch. With drop_last, each rank needs a whole batch of data"
+        )
+
     note = ""
-    if len({*map(sample_bytes, samples)}) > 1:
+    if min(sizes) != max(sizes):
         note = f"Samples differ in size. This batch has the largest of the {len(samples):,} that "
         note += "this rank reads." if is_whole else "were read first. A larger one needs more."
     size = len(batches[0])
@@ -63,10 +76,12 @@ def survey(loader: DataLoader[Any]) -> Survey:
 
 
 def make_batch(loader: DataLoader[Any], found: Survey, size: int) -> Any:
+    # A `collate_fn` may change its samples. `deepcopy` would copy all that a tensor is a view of.
+    fresh = partial(map_tensors, Tensor.clone)
     if loader.batch_sampler is None:  # Each sample is a whole batch already.
-        return loader.collate_fn(copy.deepcopy(found.samples[0]))
+        return loader.collate_fn(fresh(found.samples[0]))
     is_large = size * sample_bytes(found.samples[0]) > _LARGEST_REAL_BATCH and size > 2
-    samples = [copy.deepcopy(one) for one in islice(cycle(found.samples), 2 if is_large else size)]
+    samples = [fresh(one) for one in islice(cycle(found.samples), 2 if is_large else size)]
     batch = loader.collate_fn(samples)
     return resizer(batch)(size) if is_large else batch
 
@@ -94,3 +109,33 @@ class Batches(_SingleProcessDataLoaderIter):
         if self._count_steps() == self._steps_before:
             self._next_index()  # It raises `StopIteration` at the end of the epoch.
         return make()
+
+
+class Validation:
+    """Counts the passes without gradients since the last backward pass."""
+
+    def __init__(self) -> None:
+        self.passes, self._patches = 0, Patches()
+
+    def note_pass(self, module: nn.Module, may_reuse: bool) -> None:
+        if not self.passes:
+            self._model = module  # The outermost module is called first.
+        self.passes += module is self._model
+        # A validation that uses no DataLoader cannot be ended, but its results can be reused.
+        if may_reuse and module is self._model and self.passes == VALIDATION_BATCHES + 1:
+            self._patches.wrap(module, "forward", partial(_reuse_result, {}))
+
+    def stop_reusing(self) -> None:
+        self._patches.close()
+        self._patches = Patches()
+
+
+def _reuse_result(last: dict[str, Any], stock: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+    """Call a module, unless it needs no gradient, and its last call had the same shapes."""
+    if torch.is_grad_enabled():
+        return stock(*args, **kw)
+    key = str([x.shape if isinstance(x, Tensor) else id(x) for x in tree_leaves((args, kw))])
+    if key not in last:
+        last.clear()
+        last[key] = stock(*args, **kw)
+    return last[key]

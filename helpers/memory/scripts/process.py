@@ -6,10 +6,8 @@ import pickle
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from helpers.guards import real_files
 from helpers.memory.gpus import GPU
@@ -92,7 +90,8 @@ class ScriptProcess(contextlib.ExitStack):
         return message
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        self._scratch = Path(tempfile.mkdtemp(prefix="bl")).resolve()
+        real_files.remove_abandoned_folders()
+        self._scratch = real_files.make_scratch()
         self.callback(shutil.rmtree, self._scratch, ignore_errors=True)
         self.callback(real_files.keep_downloads, self._scratch)
         environment = {

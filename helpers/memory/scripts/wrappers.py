@@ -16,11 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim import Optimizer
 from wrapt import register_post_import_hook
 
 from helpers.emulation.cuda_answers import Event, Stream
 from helpers.emulation.stores import StoreForOneRank
 from helpers.memory.meta_cuda.shapes import PredictionError
+from helpers.memory.step import TrainingStep
 from helpers.memory.strategies import STRATEGIES, Strategy
 from helpers.memory.strategies.base import StepOptions
 from helpers.memory.strategies.ddp import DistributedDataParallel
@@ -82,6 +84,31 @@ class Wrappers:
         register_post_import_hook(
             lambda jit: patches.wrap(jit.JITFunction, "run", _launch_triton), "triton.runtime.jit"
         )
+
+    def replace_ddp(
+        self, step: TrainingStep, optimizers: list[Optimizer], keeps_gradients: bool
+    ) -> None:
+        """Try ZeRO or FSDP as a remedy, with `predict`'s model of it."""
+        if self.name != "ddp" or len(self.strategies) != 1:
+            raise PredictionError("only one model under DDP can be sharded in its place")
+        model = self.strategies.pop().model
+        whole = list(model.parameters())
+        self.strategies = [strategy := STRATEGIES[step.strategy](step, model, self._tracker)]
+        strategy.prepare()
+        kept = list(strategy.optimizer_parameters())
+        swap = dict(zip(whole if step.strategy == "fsdp" else kept, kept, strict=True))
+        strategy.attach()
+
+        def clear_gradients(*_: Any) -> None:
+            for parameter in whole + kept:
+                parameter.grad = None
+
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["params"] = [swap[p] for p in group["params"] if p in swap]
+            optimizer.state.clear()
+            if not keeps_gradients:
+                optimizer.register_step_post_hook(clear_gradients)
 
     def _run_stock_fsdp(self, patches: Patches) -> None:
         """Let the stock `fully_shard` run on meta tensors, so that all its settings count."""
