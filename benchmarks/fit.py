@@ -36,6 +36,7 @@ def lora_8b(report: Report) -> None:
     taken = seconds(lambda: subprocess.run(command, check=True))
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     report.target("LoRA on an 8B Llama, with its largest batch: seconds", taken, at_most=60)
+    print(f"That was {used.ru_utime + used.ru_stime:.0f} CPU seconds.")
     report.target("GiB, in its largest process", used.ru_maxrss / 2**20, at_most=2)
 
 

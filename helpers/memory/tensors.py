@@ -119,7 +119,7 @@ class Tracker(TorchDispatchMode):
             given.add(id(args[1]))
         if name == "_to_copy" and any(storage in self._on_host for storage in inputs):
             kind = "inputs"
-        elif self._meta and not op.is_view:
+        elif self._meta and not op.is_view and name != "empty_like":  # As in `to_empty`.
             for storage in inputs:  # A meta tensor from outside, such as a teacher's weight.
                 if id(storage) not in self._live:
                     self._on_host.discard(storage)

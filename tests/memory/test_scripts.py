@@ -189,6 +189,22 @@ def test_only_what_reaches_the_gpu_counts():
     assert "; 33.3% are trained" in found.facts["weights"]
 
 
+@pytest.mark.parametrize("load", ["torch.load('w', 'cuda')", "load_file('w', device='cuda')"])
+def test_loaded_weights_count_on_the_gpu_and_are_not_held(load):
+    safetensors = importorskip("safetensors.torch")
+    (torch.save if "torch" in load else safetensors.save_file)({"w": torch.ones(2**26)}, "w")
+    script = f"""
+        import psutil
+        from safetensors.torch import load_file
+        before = psutil.Process().memory_info().rss
+        checkpoint = {load}
+        assert psutil.Process().memory_info().rss - before < 2**27  # Half of the file.
+        model = network().cuda()
+    """
+    found = memory.predict_script(write(script, LOOP), gpu="T4")
+    assert found.peak_allocated - by_hand(gpu="T4").peak_allocated == approx(2**28, rel=0.02)
+
+
 def test_the_longest_sample_decides_and_a_long_validation_is_cut():
     script = """
         model = nn.Sequential(nn.Embedding(9, 4096), nn.Tanh()).cuda()

@@ -44,13 +44,16 @@ def load_only_shapes(
         patches.set(module.PreTrainedModel, "from_pretrained", build)
         patches.set(module.PreTrainedModel, "save_pretrained", lambda *_, **__: None)
 
+    def patch_safetensors(module: Any) -> None:
+        patches.wrap(module, "load_file", _load_safetensors)
+        patches.wrap(module, "save_file", lambda *_, **__: None)  # It would need the values.
+
     patches.wrap(torch, "load", partial(_load, mode))
     patches.wrap(http.client.HTTPResponse, "begin", read_headers)
     hooks: dict[str, Callable[[Any], None]] = {
         "huggingface_hub.file_download": lambda m: patches.wrap(m, "http_get", download),
         "transformers.modeling_utils": patch_transformers,
-        # safetensors maps its file, so loading holds nothing. But saving would need the values.
-        "safetensors.torch": lambda m: patches.wrap(m, "save_file", lambda *_, **__: None),
+        "safetensors.torch": patch_safetensors,
     }
     for name, hook in hooks.items():
         register_post_import_hook(hook, name)
@@ -79,6 +82,11 @@ def _load(mode: ScriptDevices, stock: Stock, f: Any, map_location: Any = None, *
     if isinstance(loaded, nn.Module):
         return loaded.cuda()
     return tree_map_only(Tensor, lambda t: t.cuda() if t.is_floating_point() else t, loaded)
+
+
+def _load_safetensors(stock: Stock, filename: Any, device: Any = "cpu", **_: Any) -> Any:
+    """Load for the CPU, where the file is only mapped. For a GPU, safetensors would read it all."""
+    return {name: tensor.to(device) for name, tensor in stock(filename).items()}
 
 
 def _from_config_alone(
