@@ -22,6 +22,7 @@ from typing import NoReturn
 import numpy.random
 import torch
 
+from helpers.guards.guarding import guarded
 from helpers.rehearsal import setup
 from helpers.rehearsal.events import Plan
 from helpers.usercode import ownership
@@ -65,6 +66,8 @@ def _import_libraries(request: Request) -> None:
             break
         with contextlib.suppress(Exception):  # The script meets the error itself.
             exec(ast.unparse(statement), {})
+    with guarded():  # The guards search each module once. Here, that is once for all ranks.
+        pass
     gc.freeze()  # The collector then leaves these objects alone, and their pages stay shared.
     gc.enable()
 

@@ -1,16 +1,10 @@
 """The runs of one rehearsal: each in a scratch folder of its own, and all under one time limit."""
 
-import os
 import pickle
-import re
 import shutil
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 from helpers.guards import real_files
 from helpers.rehearsal import events
@@ -31,7 +25,7 @@ class Job(ExitStack):
         self.stopped_early = ""  # Once it is set, no further run starts.
         self._server = ForkServer()
         self.callback(self._server.close)
-        _remove_abandoned_folders()
+        real_files.remove_abandoned_folders()
 
     def run(
         self,
@@ -43,7 +37,7 @@ class Job(ExitStack):
     ) -> Run:
         if self.stopped_early:
             return Run(plan, stopped_early=self.stopped_early)
-        scratch = Path(tempfile.mkdtemp(prefix=f"bl{os.getpid()}-")).resolve()
+        scratch = real_files.make_scratch()
         self.callback(shutil.rmtree, scratch, ignore_errors=True)
         plan = replace(plan, scratch=scratch)
         if replay and plan.probe:
@@ -69,12 +63,3 @@ class Job(ExitStack):
         real_files.keep_downloads(scratch)
         self.stopped_early = follower.run.stopped_early
         return follower.run
-
-
-def _remove_abandoned_folders() -> None:
-    """A rehearsal that was killed could not remove its own. Their names hold its process id."""
-    for folder in Path(tempfile.gettempdir()).glob("bl*-*"):
-        name = re.fullmatch(r"bl(\d{1,9})-\w{8}", folder.name)
-        is_ours = name and os.path.isfile(folder / "site" / "sitecustomize.py")
-        if name and is_ours and not psutil.pid_exists(int(name[1])):
-            shutil.rmtree(folder, ignore_errors=True)

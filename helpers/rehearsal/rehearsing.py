@@ -111,7 +111,7 @@ def _cuts_to_leave_out(run: Run) -> dict[str, Any]:
     if all(batch.epoch != ends[-1].number for batch in log.trained_batches()):
         return {"cut_validation": False}
     # An uncut epoch does not end within the steps. It would hide any crash, so take only these.
-    counted = crash.ran_out or crash.kind == "AssertionError"
+    counted = crash.ran_out or crash.kind == "AssertionError" or "zip() argument" in crash.text
     return {"cut_training": False, "cut_validation": False} if counted else {}
 
 

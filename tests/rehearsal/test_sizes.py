@@ -142,6 +142,12 @@ LOOPS = {
         1,
         40,
     ),
+    "a loop that zips the loader strictly": (
+        {"enumerate(loader)": "zip(range(len(loader)), loader, strict=True)"},
+        (8, 16, 8),
+        1,
+        40,
+    ),
     "a validation that counts its samples": (
         {SAVE: "    assert len(scores) == len(validation)"},
         (8, 16, 8),

@@ -171,8 +171,10 @@ class FirstStep(TorchFunctionMode):
         self._models.append(model)
         holdings = self._holdings(first=len(self._models) - 1)
         if not self._replay:
-            whole = (h for h in holdings if isinstance(h.tensor, nn.Parameter) and not h.is_sharded)
-            self._record.digests |= {holding.name: digest(holding.tensor) for holding in whole}
+            unsharded = (
+                h for h in holdings if isinstance(h.tensor, nn.Parameter) and not h.is_sharded
+            )
+            self._record.digests |= {holding.name: digest(holding.tensor) for holding in unsharded}
             self._record.weights += [h.piece(h.tensor) for h in holdings if self._keeps(h)]
             return
         for holding in holdings:
