@@ -160,7 +160,7 @@ class Forward:
     strategy: str = ""  # "dp", "ddp", "fsdp", or "" for a bare model.
     nan_input: bool = False
     positions: int = 0  # Of its token ids, if it has any. Padding counts too.
-    tokens: int | None = None  # Without the padding, if something shows which that is.
+    padding: int = 0
     synced: bool = False  # Whether DDP will all-reduce its gradients.
     chunks: list[int] = field(default_factory=list)  # DataParallel's.
     devices: int = 1

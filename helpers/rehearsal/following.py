@@ -56,13 +56,15 @@ class Follower:
         exits = self._exits = self._processes.exit_codes()
         launch_error = self._processes.launch_error
         self._read()
+        if not (exits or self._processes.is_a_function):
+            return False  # The fork server has not yet said which processes it started.
         for pid, code in exits.items():
             log = run.logs.setdefault(pid, Log(pid=pid))
             if code is not None and (log.goes_on or not log.has_ended()):
                 log.add(events.Crashed("", _describe_exit(code)) if code else events.Finished())
                 if self._checker and log.rank is not None and not code:
                     self._checker.add(log.rank, messages.Returned(b""))
-        if run.as_torchrun and exits and not run.plan.stop_after and self._is_not_for_torchrun():
+        if run.as_torchrun and not run.plan.stop_after and self._is_not_for_torchrun():
             run.wrong_start = True
             return True
         if (ranks := run.ranks()) and all(log.of(events.Stopped) for log in ranks) and not run.hang:

@@ -119,6 +119,10 @@ class Processes:
         self._server: ForkServer | None = None
         self._launcher: threading.Thread | None = None
 
+    @property
+    def is_a_function(self) -> bool:
+        return self._launcher is not None
+
     def exit_codes(self) -> dict[int, int | None]:
         """Map each of a script's processes that we started to its exit code, if it has ended."""
         if self._server:

@@ -195,6 +195,13 @@ def test_libraries_that_are_imported_ahead_do_not_change_what_a_script_sees():
     assert rehearse("train.py").findings == []  # So each fork has its own random numbers, too.
 
 
+@slow
+def test_ranks_that_join_while_others_are_still_being_forked():
+    Path("train.py").write_text(edited())
+    report = rehearse("train.py", devices=8, steps=2)
+    assert (report.global_batch, report.findings) == (64, []) and report.gradient_gap < 1e-4
+
+
 def test_more_ranks_than_the_memory_holds_are_refused(monkeypatch):
     monkeypatch.setattr("helpers.rehearsal.rehearsing.free_memory", lambda: 2**30)
     with pytest.raises(ValueError, match=r"64 ranks need at least .* 1.0 GiB is free"):

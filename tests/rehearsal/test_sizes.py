@@ -284,7 +284,7 @@ def test_an_optimizer_that_was_built_before_sharding():
 def test_train_ddp_with_fp16_sync_batchnorm_and_accumulation(tmp_path):
     flags = "--amp", "fp16", "--sync-batchnorm", "--accumulate", 3, "--checkpoint", "run.pt"
     report = rehearse(TRAIN_DDP, "--per-device-batch", 4, *flags)
-    assert (report.findings, topics(report)) == ([], ["The end of an epoch"])
+    assert (report.findings, topics(report)) == ([], [])
     assert report.remarks[-1] == "It was also resumed from its own `run.pt`."
     assert report.gradient_gap < 1e-4
     assert (sizes(report), report.accumulate, report.steps_per_epoch) == ((4, 24, 8), 3, 42)
@@ -313,3 +313,21 @@ def test_dataparallel(batch, batches, found):
 def test_dataparallel_with_two_views_of_each_sample():
     report = rehearse(train_with_dataparallel, 16, 2)
     assert report.remarks[0] == "DataParallel splits 32 rows, made from a batch of 16 samples."
+
+
+def train_on_tokens(padded):
+    model = nn.Sequential(nn.Embedding(99, 4), nn.Linear(4, 99)).cuda()
+    optimizer, ids = torch.optim.SGD(model.parameters()), torch.arange(1, 41).view(4, 10)
+    ids[:2, 10 - padded :] = 0
+    targets = ids.masked_fill(ids == 0, -100)
+    targets[:, 0] = -100  # A prompt.
+    for _ in range(2):
+        nn.functional.cross_entropy(model(ids).flatten(0, 1), targets.flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("padded", "tokens", "padding"), [(0, 40, 0), (5, 30, 0.25)])
+def test_padding_is_told_from_other_targets_that_are_ignored(padded, tokens, padding):
+    report = rehearse(train_on_tokens, padded, devices=1)
+    assert (report.tokens_per_step, report.padding) == (tokens, padding)

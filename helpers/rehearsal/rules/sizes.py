@@ -155,7 +155,7 @@ def _count_tokens(ranks: list[Log]) -> tuple[int | None, float | None]:
     forwards = [next((f for f in own if f.strategy), own[0]) for own in calls if own]
     if not (positions := sum(forward.positions for forward in forwards)):
         return None, None
-    tokens = sum(f.positions if f.tokens is None else f.tokens for f in forwards)
+    tokens = sum(forward.positions - forward.padding for forward in forwards)
     return round(tokens / len(full)), 1 - tokens / positions
 
 

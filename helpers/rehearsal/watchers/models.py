@@ -38,8 +38,9 @@ class Models:
         self._training, self._first_step = training, first_step
         self._forward: events.Forward | None = None
         self._inputs: Any = None
+        self._ids: torch.Tensor | None = None  # Token ids whose padding only the loss can show.
         self._mask: Any = None  # The latest `attention_mask` of this call.
-        self._embedding: object = None  # The code that looks its tokens up.
+        self._embedding: object = None  # The size of the table that looks its tokens up.
 
     def install(self, patches: Patches) -> None:
         # Not a global forward hook, which would miss the inputs of `model(**batch)`.
@@ -70,10 +71,17 @@ class Models:
 
     def _count_targets(self, targets: Any, options: dict[str, Any]) -> None:
         """With no attention mask, the targets that the loss ignores show where the padding is."""
+        ids, ignored_id = self._ids, options.get("ignore_index", -100)
+        if ids is None or not torch.is_tensor(targets) or targets.numel() != ids.numel():
+            return
+        self._ids, ignored = None, ids.flatten()[targets.flatten() == ignored_id]
+        padding = len(ignored)
+        if ignored_id < 0 and padding:
+            # -100 also marks a prompt, and each text's last token. Padding is one id, many times.
+            commonest = int(ignored.bincount().max())
+            padding = commonest if commonest > max(len(ids), len(ignored) // 2) else 0
         for forward in self._training.pending.forwards[-1:]:
-            is_one_each = torch.is_tensor(targets) and targets.numel() == forward.positions
-            if forward.tokens is None and is_one_each and not self._training.is_in("backward"):
-                forward.tokens = int((targets != options.get("ignore_index", -100)).sum())
+            forward.padding += padding
 
     def _call(self, stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         training = self._training
@@ -160,10 +168,13 @@ class Models:
             return  # It counts positions, as a vision transformer may.
         self._embedding = table
         forward.positions += ids.numel()
+        self._ids = None
         if torch.is_tensor(self._mask) and self._mask.shape == ids.shape:
-            forward.tokens = (forward.tokens or 0) + int(self._mask.count_nonzero())
+            forward.padding += int((self._mask == 0).sum())
         elif layer.padding_idx is not None and (ids == layer.padding_idx).any():
-            forward.tokens = (forward.tokens or 0) + int((ids != layer.padding_idx).sum())
+            forward.padding += int((ids == layer.padding_idx).sum())
+        else:
+            self._ids = ids
 
     def _see_batchnorm(self, layer: _BatchNorm, x: torch.Tensor) -> None:
         name, pending = vars(layer).get("name_in_model", ""), self._training.pending
