@@ -41,7 +41,8 @@ def test_against_fake_cuda_tensors(fake_cuda_peaks):
     assert within_2_percent >= set(BUILDERS) - {"R3D-18"}  # Its slack is 2.02% under AMP.
 
 
-def test_against_an_h100():
+def test_against_an_h100(monkeypatch):
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")  # As on 2.11, where it was measured.
     errors = [
         predicted(name, amp, "H100").peak_allocated / 2**20 / measured - 1
         for name, peaks in MEASURED_ON_H100.items()
