@@ -161,6 +161,7 @@ def _wrap_everything() -> None:
     trackers.wrap_trackers()
     switch.wrap(threading.Thread, "start", _start_thread)
     switch.wrap(ThreadPoolExecutor, "submit", _submit)
+    real_files.remove_abandoned_folders()  # A rank is ended without running its exit handlers.
     atexit.register(_remove_folders_still_in_use)
     sys.addaudithook(_refuse_bypass)  # Python cannot remove one, so there is one for all guards.
 

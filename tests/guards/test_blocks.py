@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from os import remove
@@ -16,8 +17,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from helpers import memory
-from helpers.guards import commands
+from helpers.guards import commands, real_files
 from helpers.guards.guarding import guarded
+from helpers.guards.overlay import Overlay
 
 BATCH = torch.ones(4, 2), torch.zeros(4, dtype=torch.long)
 
@@ -170,3 +172,15 @@ def test_commands_that_only_read(command):
 )
 def test_commands_that_may_not(command):
     assert not commands._may_run(command.split())
+
+
+def test_only_the_scratch_folder_of_a_dead_process_is_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    dead, mine = tmp_path / "bl999999999-abcdefgh", tmp_path / "bl999999999-my_notes"
+    alive = real_files.make_scratch()
+    for folder in (dead, mine):
+        folder.mkdir()
+    for folder in (dead, alive):
+        Overlay(folder)
+    real_files.remove_abandoned_folders()
+    assert alive.exists() and mine.exists() and not dead.exists()
