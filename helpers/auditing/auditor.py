@@ -149,7 +149,11 @@ def audit(
 
 
 def _check_arguments(
-    loader: Any, strategy: Any, gpu: Any, gpu_memory: Any, ddp_options: Any
+    loader: object,
+    strategy: str,
+    gpu: str | GPU | None,
+    gpu_memory: float | None,
+    ddp_options: Mapping[str, Any] | None,
 ) -> None:
     if not isinstance(loader, DataLoader):
         raise TypeError(f"loader must be a DataLoader, not a {type(loader).__name__}")
@@ -179,6 +183,7 @@ def _check_arguments(
 def _check_loader(
     loader: DataLoader[Any], strategy: str, devices: int, outcome: Outcome
 ) -> loading.Epoch:
+    """Check how the loader shares its samples out, and return the plan of an epoch."""
     has_ranks = strategy != "dp" and devices > 1
     sharded = has_ranks and sampler_checks.check_ranks(loader, devices, outcome)
     sampler_checks.check_workers(loader, outcome)
@@ -219,6 +224,7 @@ def _libraries_of(model: nn.Module, *functions: Any) -> list[str]:
 
 
 def _why_not_run(model: nn.Module, most_ranks: int, devices: int) -> str | None:
+    """Say why the model cannot run on this machine, or return None if it can."""
     if any(parameter.is_meta for parameter in model.parameters()):
         return "the weights are on the meta device, so they have no values"
     if most_ranks < min(2, devices):
@@ -227,6 +233,7 @@ def _why_not_run(model: nn.Module, most_ranks: int, devices: int) -> str | None:
 
 
 def _to_send(model: nn.Module, why_not_run: str | None) -> nn.Module:
+    """Return the model for the ranks: on the CPU, and without its weights if it will not run."""
     if why_not_run:  # Buffers keep their values, which a prediction may need.
         weights = {parameter.data_ptr() for parameter in model.parameters()}
         return map_tensors(lambda t: without_data(t) if t.data_ptr() in weights else t.cpu(), model)

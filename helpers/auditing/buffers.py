@@ -31,7 +31,10 @@ def describe_state(model: nn.Module) -> dict[str, float]:
 
 
 def state_from_one_device(states: list[dict[str, float]], strategy: str | None) -> list[Finding]:
-    """`states` describes each device's model after a step on its own samples."""
+    """Report state that each device updates from its own samples alone.
+
+    `states` describes each device's model after a step on its own samples.
+    """
     first, *others = states
     names = [
         name

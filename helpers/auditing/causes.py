@@ -19,6 +19,8 @@ from helpers.usercode.samples import largest_first, sample_bytes
 
 @dataclass(frozen=True)
 class Evidence:
+    """What the experiments of `gather_evidence` showed about the cause of a gap."""
+
     mixing_layer: str | None
     growth: str  # How the loss answers to copies of a batch: "none", "sum", "part sum" or "other".
     padding_matters: bool | None  # None if the samples differ in size, and we could not test it.
@@ -39,7 +41,10 @@ class Split:
 
 
 def gather_evidence(trial: Trial) -> Evidence:
-    """Run in one rank. Every sample gets the same noise here, so that it can be moved about."""
+    """Run the experiments that tell the causes of a gap apart. Call it in one rank.
+
+    Every sample gets the same noise here, so that its place in the batch does not matter.
+    """
     trial = trial.under(period=1)
     return Evidence(_first_mixing_layer(trial), _growth_with_copies(trial), _padding_matters(trial))
 
@@ -91,7 +96,10 @@ def _sorted_outputs(trial: Trial, batches: list[list[Any]]) -> dict[str, Tensor]
 
 
 def _growth_with_copies(trial: Trial) -> str:
-    """Repeat a batch. A mean stays, a sum grows in equal steps, and InfoNCE grows as a log."""
+    """Say how the loss changes when its batch is repeated, as `Evidence.growth`.
+
+    A mean stays the same, a sum grows in equal steps, and InfoNCE grows as a logarithm.
+    """
     once, twice, thrice = (
         trial.runner().loss(trial.samples[:2] * copies).item() for copies in (1, 2, 3)
     )
@@ -119,6 +127,7 @@ def _padding_matters(trial: Trial) -> bool | None:
 
 
 def _keep_last_two(shapes_for_two: list[torch.Size], batch_of_three: Any) -> Any:
+    """Cut the first sample out of a collated batch of three, and keep the padding."""
     shapes = iter(shapes_for_two)
 
     def cut(tensor: Tensor) -> Tensor:

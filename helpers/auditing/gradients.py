@@ -72,7 +72,7 @@ class GradientChecks:
         """Return how far accumulation moves the gradient, BatchNorm aside. None if unknown."""
         try:
             split = self._accumulated()
-            return split.gap if self._is_real(split) else 0.0
+            return split.gap if self._exceeds_noise(split) else 0.0
         except (CannotCheck, *RUN_FAILED):
             return None
 
@@ -92,18 +92,21 @@ class GradientChecks:
                 parts = self._gradients_of_the_shares(plan.trial)
             wrapped = _mean(parts)
 
-        if self._is_real(split):
+        if self._exceeds_noise(split):
             self._explain(split)
         elif plan.step.accumulate > 1:
             with self._outcome.checking("The gradient under accumulation"):
                 accumulated = self._accumulated()
-                if self._is_real(accumulated):
+                if self._exceeds_noise(accumulated):
                     self._explain(accumulated)
-        self._admit_equal_class_weights(split)
+        self._skip_equal_class_weights(split)
         return distance(wrapped, one.plain)
 
-    def _admit_equal_class_weights(self, split: Split) -> None:
-        """Under DataParallel too: its loss may be inside the model."""
+    def _skip_equal_class_weights(self, split: Split) -> None:
+        """List class weights as not checked if every device happened to get the same ones.
+
+        This applies under DataParallel too, since its loss may be inside the model.
+        """
         means = {round(mean, 6) for part in split.parts for mean in part.class_weights[:1]}
         if len(means) == 1 and len(split.parts) > 1 and split.gap <= ROUNDING:
             why = "the loss divides by the sum of its class weights, and the few samples here gave "
@@ -116,7 +119,8 @@ class GradientChecks:
         return on_ranks(len(trial.shares), probes.on_own_share, trial)
 
     def _accumulated(self) -> Split:
-        """Take the shares in turn on one rank, so that the loss's collectives cannot join them."""
+        """Return the gradient of accumulated batches, beside that of one large batch."""
+        # Take the shares in turn on one rank, so that the loss's collectives cannot join them.
         trial, samples = self._frozen, self._frozen.samples
         if self._one is None or len(samples) < 2:
             raise CannotCheck("there is no gradient of a larger batch to compare with")
@@ -135,7 +139,7 @@ class GradientChecks:
         combined = min(_mean(parts), len(parts) * _mean(parts), key=lambda g: distance(g, whole))
         return Split("accumulation", whole, combined, parts)
 
-    def _is_real(self, split: Split) -> bool:
+    def _exceeds_noise(self, split: Split) -> bool:
         """Tell a gap that the split causes from one that any two runs would show."""
         if not torch.isfinite(split.combined).all():
             raise CannotCheck("a device's gradient is not finite, as when its share has no labels")

@@ -48,7 +48,10 @@ def assumes_distributed_sampler(loader: data.DataLoader[Any]) -> bool:
 
 
 def plan_epoch(loader: data.DataLoader[Any], strategy: str, devices: int, sharded: bool) -> Epoch:
-    """`sharded` says whether a stream or a custom sampler gives each rank only its own part."""
+    """Work out the batches that each device would get in an epoch.
+
+    `sharded` says whether a stream or a custom sampler gives each rank only its own part.
+    """
 
     def share_out(size: int) -> list[int]:
         return chunk_sizes(size, devices) if strategy == "dp" else [size] * devices

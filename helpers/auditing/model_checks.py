@@ -38,7 +38,10 @@ class ModelResults:
 def check_model_on_devices(
     job: Job, outcome: Outcome, why_not_run: str | None, activations_per_sample: float | None
 ) -> ModelResults:
-    """`activations_per_sample` is in bytes, or None if memory could not be predicted."""
+    """Check BatchNorm, the gradient gap, unused parameters and the wrapper.
+
+    `activations_per_sample` is in bytes, or None if memory could not be predicted.
+    """
     most_samples = None
     if activations_per_sample is not None:
         most_samples = samples_that_fit(activations_per_sample)
@@ -48,7 +51,7 @@ def check_model_on_devices(
         return _from_shapes(job, outcome, why_not_run)
     look, few_samples = _first_look(job, most_samples)
     norms = _check_batchnorms(job, look.values_per_sample, outcome)
-    _admit_blind_spots(job, look, outcome)
+    _list_unchecked(job, look, outcome)
     plan = make_plan(job, look, few_samples, most_samples)
 
     obstacle = None
@@ -62,6 +65,7 @@ def check_model_on_devices(
 
 
 def _from_shapes(job: Job, outcome: Outcome, why: str) -> ModelResults:
+    """Check only BatchNorm, for a model that cannot run here, and list the rest as not checked."""
     wrapper = NAMES[job.step.strategy or "ddp"]
     others = [UNUSED.lower()] if wrapper != "DataParallel" else []
     what = ", ".join([GAP, *others, f"errors that {wrapper} raises"])
@@ -118,7 +122,8 @@ def _check_batchnorms(
     return norms
 
 
-def _admit_blind_spots(job: Job, look: FirstLook, outcome: Outcome) -> None:
+def _list_unchecked(job: Job, look: FirstLook, outcome: Outcome) -> None:
+    """List as not checked what the step does that the comparison cannot follow."""
     trains_in_16_bits = any(p.requires_grad and p.itemsize == 2 for p in job.model.parameters())
     if look.conditions.in_fp32 and trains_in_16_bits:
         why = "the gradients were compared on an fp32 copy of the model. A small update to a "

@@ -22,11 +22,13 @@ RUN_FAILED = WorkerError, CollectiveError
 
 
 class CannotCheck(Exception):
-    """Its message says why, in words that follow "Not checked: the gradient gap:"."""
+    """A check cannot be made. The message says why, to follow "Not checked: the gradient gap:"."""
 
 
 @dataclass
 class Outcome:
+    """What the checks of one audit have found so far, and what they had to leave out."""
+
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # What the figures assume.

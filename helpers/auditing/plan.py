@@ -74,11 +74,13 @@ def ranks_that_fit(model: nn.Module) -> int:
 
 
 def samples_that_fit(activations_per_sample: float) -> int:
-    """The CPU has no fused attention with dropout, and so keeps more than a GPU. Leave room."""
+    """Return how many samples this machine's free memory can run in one pass."""
+    # The CPU has no fused attention with dropout, and so keeps more than a GPU. Leave room.
     return int(free_memory() / max(1, 4 * activations_per_sample))
 
 
 def make_plan(job: Job, look: FirstLook, few_samples: list[Any], most_samples: int | None) -> Plan:
+    """Choose the samples that each device gets in the probes, within this machine's means."""
     mean_bytes = sum(map(sample_bytes, few_samples)) / len(few_samples)
     affordable = int(min(FLOPS / max(1, look.flops_per_sample), INPUT_BYTES / mean_bytes))
     affordable = min(affordable, most_samples or affordable)
@@ -86,7 +88,7 @@ def make_plan(job: Job, look: FirstLook, few_samples: list[Any], most_samples: i
         sizes = job.epoch.shares  # The loss accepts nothing but the whole batch.
     else:
         sizes = _probe_sizes(job.epoch, affordable, max(2, len(few_samples)), job.most_ranks)
-    dealt = _deal(job.reader.first(sum(sizes)), sizes, job.step.strategy)
+    dealt = _share_out(job.reader.first(sum(sizes)), sizes, job.step.strategy)
     dealt = with_a_rare_sample(dealt, job.reader.survey_labels())
     return Plan(
         **vars(job),
@@ -110,7 +112,7 @@ def _probe_sizes(epoch: Epoch, affordable: int, fewest: int, most_ranks: int) ->
     return chunk_sizes(total, devices)
 
 
-def _deal(items: list[Any], sizes: list[int], strategy: str | None) -> list[list[Any]]:
+def _share_out(items: list[Any], sizes: list[int], strategy: str | None) -> list[list[Any]]:
     """Share out items as DataParallel's chunks, or as a DistributedSampler does."""
     if strategy == "dp":
         return [items[start : start + sizes[0]] for start in range(0, len(items), sizes[0])]

@@ -57,6 +57,7 @@ class OneDevice:
 
 
 def first_look(code: UserCode, samples: list[Any], in_fp32: bool) -> FirstLook:
+    """Run a step on a few samples, to learn its cost, its randomness and what it leaves unused."""
     conditions = Conditions(in_fp32, period=len(samples))
     runner = StepRunner(code, conditions)
     outside = _count_outside_parameters(runner.loss(samples), runner.model)
@@ -98,7 +99,8 @@ def first_look(code: UserCode, samples: list[Any], in_fp32: bool) -> FirstLook:
 
 
 def _count_outside_parameters(loss: Tensor, model: nn.Module) -> int:
-    """Walk the autograd graph to its leaves. Each holds its tensor as `variable`."""
+    """Count the trainable parameters that the loss uses and the model does not hold."""
+    # Walk the autograd graph to its leaves. Each holds its tensor as `variable`.
     if not loss.requires_grad:
         raise ValueError("the loss has no gradient. Compute it from the model, with no detach()")
     own, outside = set(model.parameters()), 0
@@ -114,6 +116,7 @@ def _count_outside_parameters(loss: Tensor, model: nn.Module) -> int:
 
 
 def on_one_device(trial: Trial) -> OneDevice:
+    """Return the gradient of all the samples as one batch, plain and with BatchNorm frozen."""
     runner = trial.runner()
     plain = frozen = runner.gradient(trial.samples)
     if statistics := runner.statistics:

@@ -41,7 +41,9 @@ def class_weights_seen() -> Iterator[list[float]]:
     """List the mean class weight of the targets, for each weighted mean that the block computes."""
     seen: list[float] = []
 
-    def note(stock: Callable[..., Tensor], input: Any, target: Any, *args: Any, **kw: Any) -> Any:
+    def note(
+        stock: Callable[..., Tensor], input: Tensor, target: Tensor, *args: Any, **kw: Any
+    ) -> Any:
         result, weight = stock(input, target, *args, **kw), args[0] if args else kw.get("weight")
         if weight is None or not weight.min() < weight.max():
             return result

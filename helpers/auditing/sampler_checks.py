@@ -68,7 +68,8 @@ def check_ranks(loader: data.DataLoader[Any], devices: int, outcome: Outcome) ->
 
 
 def check_workers(loader: data.DataLoader[Any], outcome: Outcome) -> None:
-    """Each loader worker runs the whole of a stream's `__iter__`, unless that asks who it is."""
+    """Report a stream that gives every loader worker the same samples."""
+    # Each loader worker runs the whole of a stream's `__iter__`, unless that asks who it is.
     if not isinstance(loader.dataset, data.IterableDataset) or loader.num_workers < 2:
         return
     try:

@@ -55,7 +55,10 @@ class Predictor:
         self._mean_bytes = sum(map(sample_bytes, samples)) / len(samples)
 
     def predict(self, step: TrainingStep, samples: int) -> Prediction:
-        """`samples` is the loader's batch size: under DataParallel, that is the global batch."""
+        """Predict the memory of `step` on a batch of `samples`.
+
+        `samples` is the loader's batch size: under DataParallel, that is the global batch.
+        """
         step = replace(step, loss=self._loss)
         return predict_step(self.model, self.batch_of(samples), step, self.limit.gpu)
 

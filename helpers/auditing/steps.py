@@ -45,7 +45,8 @@ class UserCode:
 
 
 def collate_copies(collate: Collate, samples: list[Any]) -> Any:
-    """Collate functions often sort their list, or pop the labels out of its samples."""
+    """Collate copies of the samples, so that the samples themselves stay as they are."""
+    # Collate functions often sort their list, or pop the labels out of its samples.
     return collate([map_tensors(torch.clone, sample) for sample in samples])
 
 

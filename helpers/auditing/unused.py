@@ -20,7 +20,10 @@ _MOST_SAMPLES = 1024
 
 
 def check_unused(plan: Plan, by_rank: list[list[str]], outcome: Outcome) -> None:
-    """`by_rank` has, for each rank of the probe, the parameters that its share did not use."""
+    """Report parameters that get no gradient, if the strategy cannot accept that.
+
+    `by_rank` has, for each rank of the probe, the parameters that its share did not use.
+    """
     if plan.step.strategy == "dp" or plan.ddp_options.get("find_unused_parameters"):
         return
     suspects = list(dict.fromkeys(name for names in by_rank for name in names))
@@ -103,7 +106,8 @@ def _skipped_at_random(code: UserCode, look: FirstLook, samples: list[Any]) -> l
 
 
 def _used_unevenly(plan: Plan, names: list[str]) -> list[Finding]:
-    """FSDP, and DDP with a static graph, accept a parameter that no rank ever uses."""
+    """Report parameters that some batches use and others do not."""
+    # FSDP, and DDP with a static graph, accept a parameter that no rank ever uses.
     if not names:
         return []
     problem = f"Some batches use {name_some(names)} ({len(names)} in all), and others do not."

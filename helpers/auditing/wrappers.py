@@ -22,7 +22,7 @@ from helpers.workers.errors import CollectiveError, WorkerError
 
 NAMES = {"dp": "DataParallel", "ddp": "DDP", "zero1": "DDP", "fsdp": "FSDP"}
 
-_THROUGH_FORWARD = (
+_FIX_CALL_THE_WRAPPER = (
     "The wrapper only knows `forward`. Move the computation into `forward`, and call model(...). "
     "To read a setting, use model.module."
 )
@@ -30,7 +30,7 @@ _THROUGH_FORWARD = (
 _FIXES = {
     "ready only once": "Pass use_reentrant=False to checkpoint, or run the model only once for "
     "each backward pass. With find_unused_parameters=True, use no parameter outside `forward`.",
-    "Parallel' object": _THROUGH_FORWARD,
+    "Parallel' object": _FIX_CALL_THE_WRAPPER,
     "modified by an inplace operation": "DDP overwrites BatchNorm's buffers before each forward "
     "pass, and the first pass still needs them. Make one call to the model and do both passes in "
     "its `forward`, or convert to SyncBatchNorm.",
@@ -72,13 +72,13 @@ def check_wrapper(plan: Plan, unused: list[str], outcome: Outcome) -> Tensor | N
     apart = max((distance(other.gradient, first.gradient) for other in others), default=0)
     if not first.wrapper_was_called and plan.step.strategy == "dp" and len(plan.shares) > 1:
         problem = "The loss never calls the wrapper, so the whole batch runs on device 0."
-        outcome.findings.append(finding("idle-devices", problem, _THROUGH_FORWARD))
+        outcome.findings.append(finding("idle-devices", problem, _FIX_CALL_THE_WRAPPER))
     elif apart > 1e-6:  # An all-reduce gives every rank the same bits.
         problem = f"After backward(), the ranks' gradients are {percent(apart)} apart."
         fix = "Leave the gradients to the wrapper: call backward() once, on the whole loss."
         if not first.wrapper_was_called:
             problem += f" The loss never calls the wrapper, so {name} does not average them."
-            fix = _THROUGH_FORWARD
+            fix = _FIX_CALL_THE_WRAPPER
         outcome.findings.append(finding("ranks-diverge", problem, fix))
         return None
     return None if unused else first.gradient
@@ -105,7 +105,8 @@ def _two_steps(
     ddp_options: dict[str, Any],
     unused: list[str],
 ) -> WrappedSteps:
-    """DDP notices some mistakes of one step only as the next step begins."""
+    """Train under the real wrapper in this rank, and return the first step's gradient."""
+    # DDP notices some mistakes of one step only as the next step begins.
     runner, shares = trial.runner(), trial.shares
     for name in unused:
         runner.model.get_parameter(name).requires_grad_(False)

@@ -25,7 +25,8 @@ class Gap:
     layers: dict[str, float]  # The same distance for each layer that is not negligible.
 
     def wrong_layers(self, rounding: float) -> list[str]:
-        """One layer has fewer values than the model, so its rounding evens out less."""
+        """Name the layers whose gap is too large to be rounding."""
+        # One layer has fewer values than the model, so its rounding evens out less.
         return [layer for layer, gap in self.layers.items() if gap > 10 * rounding]
 
     def exceeds(self, rounding: float) -> bool:

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Site = tuple[str, int, str, int]  # The function and line that draw, the operator, the dimensions.
@@ -49,7 +50,7 @@ class RepeatableNoise(TorchDispatchMode):
         self._period, self._known, self._quantile = period, known, quantile
         self._repeats: Counter[Site] = Counter()
 
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))  # PyTorch checks the arguments, and picks the dtype.
         name = op.overloadpacket.__name__.rstrip("_")
         if name not in _ANSWERED or not result.numel() or result.is_complex():
@@ -142,7 +143,7 @@ def _scramble(numbers: Tensor) -> Tensor:
     return numbers ^ (numbers >> 16)
 
 
-_GO_BETWEENS = (
+_OURS_AND_PYTORCHS = (
     "torch.",
     *(f"helpers.{part}." for part in ("comparing", "emulation", "rehearsal", "usercode")),
 )
@@ -151,6 +152,6 @@ _GO_BETWEENS = (
 def calling_line() -> tuple[str, int]:
     """Name the innermost function and line that are neither PyTorch's nor this package's."""
     frame = sys._getframe(1)
-    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_OURS_AND_PYTORCHS):
         frame = frame.f_back
     return frame.f_code.co_name, frame.f_lineno

@@ -21,7 +21,13 @@ def batch_norm_calls(choose: Callable[[Tensor, bool], Statistics | None]) -> Ite
     stock = torch.batch_norm
 
     def batch_norm(
-        x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor | None,
+        variance: Tensor | None,
+        training: bool,
+        *rest: Any,
     ) -> Tensor:
         if fixed := choose(x, training):
             return stock(x, weight, bias, *fixed, False, *rest)
@@ -51,7 +57,7 @@ def running_statistics() -> Iterator[None]:
         )
 
     def choose(x: Tensor, training: bool) -> Statistics | None:
-        """For a layer that calls `F.batch_norm` itself, as timm's `BatchNormAct2d` does."""
+        """Fix the statistics of a layer that calls `F.batch_norm` itself, as timm's do."""
         return (x.new_zeros(x.size(1)), x.new_ones(x.size(1))) if training else None
 
     with (

@@ -20,7 +20,8 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
 
 
 def _widened(x: Tensor) -> Tensor:
-    """CUDA's kernels add up in fp32, whatever the dtype of the input and the buffers."""
+    """Return `x` in at least fp32."""
+    # CUDA's kernels add up in fp32, whatever the dtype of the input and the buffers.
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

@@ -62,12 +62,16 @@ def cpu_as_cuda(devices: int = 1) -> Iterator[None]:
 
 
 def _is_cuda(stock: Any, tensor: Tensor) -> bool:
+    """Answer `tensor.is_cuda`: the truth for a library, and True for the user's own code."""
     file = sys._getframe(1).f_code.co_filename
     return stock.__get__(tensor) if is_library(file) else True
 
 
-def _not_capturable(stock: Any, optimizer: Any, params: Any, defaults: dict[str, Any]) -> None:
-    """`capturable=True` prepares for CUDA graphs. It changes no result, and refuses the CPU."""
+def _not_capturable(
+    stock: Any, optimizer: torch.optim.Optimizer, params: Any, defaults: dict[str, Any]
+) -> None:
+    """Build an optimizer with `capturable=False`."""
+    # `capturable=True` prepares for CUDA graphs. It changes no result, and refuses the CPU.
     stock(optimizer, params, {k: False if k == "capturable" else v for k, v in defaults.items()})
 
 
@@ -80,7 +84,7 @@ def _data_parallel(
     dim: int = 0,
     module_kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    """`virtual_devices` serves the class, and the function does the same for one call."""
+    """Stand in for `nn.parallel.data_parallel`, with the class that `virtual_devices` serves."""
     inputs = inputs if isinstance(inputs, tuple) else [] if inputs is None else [inputs]
     return nn.DataParallel(module, device_ids, output_device, dim)(*inputs, **module_kwargs or {})
 
@@ -122,7 +126,10 @@ def _compute_in_fp32(patches: Patches) -> None:
 
 
 class _MixedDtypes(TorchFunctionMode):
-    """Under autocast, a 16-bit input may meet an fp32 weight. Such a call is repeated in fp32."""
+    """Repeats in fp32 a call that fails on mixed dtypes, where autocast would have cast them.
+
+    Autocast is off here, so a 16-bit input may meet an fp32 weight.
+    """
 
     open_blocks, was_used = 0, False
 
@@ -144,9 +151,12 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _communicate_with_gloo(patches: Patches) -> None:
+    """Turn every request for nccl, or for a GPU's device id, into one for gloo on the CPU."""
     was_ready, named_backend = dist.is_initialized(), "nccl"
 
-    def init(stock: Any, backend: Any = None, init_method: Any = None, *a: Any, **k: Any) -> None:
+    def init(
+        stock: Any, backend: str | None = None, init_method: str | None = None, *a: Any, **k: Any
+    ) -> None:
         nonlocal named_backend
         named_backend = backend or "nccl"
         enable_sync_batchnorm_on_cpu()
@@ -157,11 +167,11 @@ def _communicate_with_gloo(patches: Patches) -> None:
         with patch.dict(os.environ, MASTER_ADDR="127.0.0.1"):
             _with_arguments(device_id=None, pg_options=None)(stock, "gloo", init_method, *a, **k)
 
-    def destroy(stock: Any, group: Any = None) -> None:
+    def destroy(stock: Any, group: dist.ProcessGroup | None = None) -> None:
         if not was_ready or group not in (None, dist.group.WORLD):
             stock(group)
 
-    def get_backend(stock: Any, group: Any = None) -> Any:
+    def get_backend(stock: Any, group: dist.ProcessGroup | None = None) -> Any:
         backend = stock(group)
         return backend if is_library(caller_of_patch().f_code.co_filename) else named_backend
 
@@ -182,13 +192,15 @@ def _communicate_with_gloo(patches: Patches) -> None:
     patches.wrap(DistributedDataParallel, "_check_comm_hook", _allow_bf16_hooks)
 
 
-def _allow_bf16_hooks(stock: Any, model: DistributedDataParallel, hook: Any) -> None:
-    """DDP allows its bf16 hooks only under nccl, although gloo can reduce bf16 too."""
+def _allow_bf16_hooks(stock: Any, model: DistributedDataParallel, hook: Callable[..., Any]) -> None:
+    """Check a communication hook as DDP does, but accept those that compress to bf16."""
+    # DDP allows its bf16 hooks only under nccl, although gloo can reduce bf16 too.
     if not hook.__name__.startswith("bf16_compress"):
         stock(model, hook)
 
 
 def _on_flat_tensors(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """nccl only counts these collectives' elements. gloo also wants their shapes to fit."""
+    """Run a collective on flat views of its tensors."""
+    # nccl only counts these collectives' elements. gloo also wants their shapes to fit.
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.reshape(-1), (args, kwargs))
     return stock(*args, **kwargs)

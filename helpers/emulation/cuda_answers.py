@@ -33,7 +33,7 @@ class NeedsRealGPU(RuntimeError):
 
 
 class Stream:
-    """The CPU runs everything in order, so there is nothing to wait for."""
+    """Stands in for a CUDA stream. The CPU runs in order, so there is nothing to wait for."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self._when = time.perf_counter()
@@ -54,6 +54,8 @@ class Stream:
 
 
 class Event(Stream):
+    """Stands in for a CUDA event, and measures time with the host's clock."""
+
     def record(self, *_: Any, **__: Any) -> None:
         self._when = time.perf_counter()
 
@@ -69,6 +71,7 @@ class _Select(nullcontext[None]):
 
 
 def pretend_answers(devices: int, patches: patching.Patches) -> None:
+    """Patch `torch.cuda` and `torch.accelerator` to describe `devices` GPUs."""
     selected = SimpleNamespace(index=0)
 
     def select(device: Any) -> None:
@@ -138,6 +141,7 @@ def pretend_answers(devices: int, patches: patching.Patches) -> None:
 
 
 def _reply(to_others: Any, to_pytorch: Any, _stock: Callable[..., Any], *a: Any, **k: Any) -> Any:
+    """Give PyTorch's own code one answer, and every other caller another."""
     is_pytorch = (
         patching.caller_of_patch().f_globals.get("__name__", "").partition(".")[0] == "torch"
     )

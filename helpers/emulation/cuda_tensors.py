@@ -17,7 +17,7 @@ LEGACY_TYPES += ("Half", "BFloat16", "Float", "Double")  # type: ignore[assignme
 
 
 def names_a_gpu(device: Any) -> bool:
-    """A bare number means a GPU too, as in `model.to(rank)`."""
+    """Return whether a device argument means a GPU. A bare number does, as in `model.to(rank)`."""
     if isinstance(device, torch.device):
         return device.type == "cuda"
     return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
@@ -72,6 +72,8 @@ def keep_active(mode: TorchFunctionMode, patches: Patches) -> None:
 
 
 class _Redirect(TorchFunctionMode):
+    """Replaces a GPU by the device `to` in the arguments of every PyTorch call."""
+
     def __init__(self, to: str) -> None:
         super().__init__()
         self.to = to

@@ -104,7 +104,10 @@ def _gather(_device: int, dim: int, *outputs: Tensor) -> Tensor:
 def _broadcast(
     tensors: Sequence[Tensor], devices: Sequence[int], detach: bool = False
 ) -> list[list[Tensor]]:
-    """Replica 0 shares the original's memory, as on GPUs; the others get copies."""
+    """Copy tensors to each pretend device.
+
+    Replica 0 shares the original's memory, as on GPUs; the others get copies.
+    """
     shared = [tensor.detach() if detach else tensor.view_as(tensor) for tensor in tensors]
     return [shared] + [[tensor.clone() for tensor in shared] for _ in devices[1:]]
 

@@ -6,7 +6,10 @@ import torch.distributed as dist
 
 
 class StoreForOneRank(dist.Store):
-    """PyTorch's own `HashStore` is missing on Windows, as is `FakeStore` before 2.14."""
+    """A store that keeps its values in a dict.
+
+    PyTorch's own `HashStore` is missing on Windows, as is `FakeStore` before 2.14.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,7 +29,7 @@ class StoreForOneRank(dist.Store):
         return all(key in self._values for key in keys)
 
     def wait(self, keys: list[str], timeout: Any = None) -> None:
-        """Nobody else could set a key."""
+        """Return at once, since no other process could set a key."""
 
     def clone(self) -> "StoreForOneRank":
         return self

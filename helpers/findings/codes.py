@@ -149,12 +149,14 @@ def counted(count: int, noun: str) -> str:
 
 
 def name_some(names: Sequence[str]) -> str:
+    """Name the first two, and count the rest."""
     shown = ", ".join(f"`{name}`" if name else "the model itself" for name in names[:2])
     return f"{shown} and {len(names) - 2} more" if len(names) > 2 else shown
 
 
 def name_layers(names: Sequence[str]) -> str:
-    """Say "layer" first: a bare name from a Sequential is a number, and would read as a count."""
+    """Name some layers, as in "layers `0`, `3` and 2 more"."""
+    # Say "layer" first: a bare name from a Sequential is a number, and would read as a count.
     if len(names) > 1:
         return f"layers {name_some(names)}"
     return f"layer {name_some(names)}" if any(names) else name_some(names)

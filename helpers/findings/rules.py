@@ -38,6 +38,7 @@ def custom_batchnorm_class(module: nn.Module) -> str | None:
 
 
 def idle_devices(shares: Sequence[int], devices: int, *, line: str | None = None) -> list[Finding]:
+    """Report devices that get no chunk of a batch."""
     idle = devices - len(shares)
     if idle <= 0:
         return []
@@ -50,7 +51,7 @@ def idle_devices(shares: Sequence[int], devices: int, *, line: str | None = None
 
 
 def duplicated_samples(samples: int, ranks: int, *, line: str | None = None) -> list[Finding]:
-    """For a `DistributedSampler` with `drop_last=False`, over a data set of `samples`."""
+    """Report the padding of a `DistributedSampler` with `drop_last=False`, over `samples`."""
     padding = -samples % ranks
     if not padding:
         return []
@@ -110,7 +111,10 @@ def batchnorm_single_value(
     *,
     line: str | None = None,
 ) -> list[Finding]:
-    """`last_shares` is for the epoch's last batch, or None if that is unknown."""
+    """Report an unsynced BatchNorm that would get one value per channel, and so raise.
+
+    `last_shares` is for the epoch's last batch, or None if that is unknown.
+    """
     single = [n.layer for n in norms if not n.synced and n.values_per_channel <= n.samples]
     if not single or 1 not in [*shares, *(last_shares or [])]:
         return []
@@ -135,6 +139,7 @@ def batchnorm_small_batch(
     accumulate: int = 1,
     line: str | None = None,
 ) -> list[Finding]:
+    """Report an unsynced BatchNorm on a device that gets fewer than `FEW_SAMPLES` samples."""
     unsynced = sorted((n for n in norms if not n.synced), key=lambda n: n.values_per_channel)
     if not unsynced or min(shares) >= FEW_SAMPLES:
         return []
@@ -160,7 +165,7 @@ def batchnorm_small_batch(
 
 
 def unused_parameters(names: Sequence[str], *, line: str | None = None) -> list[Finding]:
-    """For trainable parameters that got no gradient in a step, under DDP with its defaults."""
+    """Report trainable parameters that got no gradient in a step, under DDP with its defaults."""
     if not names:
         return []
     problem = (

@@ -26,7 +26,7 @@ class Attempt:
 
 @dataclass
 class Checker:
-    """Every check of a kernel goes through here. A grader gives it a `judge` of its own."""
+    """Runs and remembers this kernel's checks. A grader gives it a `judge` of its own."""
 
     judge: Callable[[Exercise, Any], Result] = judge
     attempts: dict[str, Attempt] = field(default_factory=dict)  # The latest for each exercise.
@@ -75,11 +75,13 @@ class Checker:
 
 
 def _cells_run(answer: Any) -> list[str]:
-    """IPython keeps the source of the cells that have run in the notebook's variable `In`."""
+    """Return the source of each cell that has run in the answer's notebook."""
+    # IPython keeps the source of the cells that have run in the notebook's variable `In`.
     return namespace_of(answer).get("In", [])
 
 
 def _is_replaced(before: Any, now: Any) -> bool:
+    """Return whether a variable has a new value, unless a function gave way to a plain result."""
     return now is not before and (is_function(now) or not is_function(before))
 
 

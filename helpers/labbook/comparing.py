@@ -10,7 +10,11 @@ from torch import Tensor
 
 
 def mismatch(actual: Any, expected: Any, tolerance: float) -> str | None:
-    """Return None if they agree, or else what is wrong with the form, which may be nothing."""
+    """Return None if the two agree, and otherwise a text for the learner.
+
+    The text says what is wrong with the type or the shape. It is empty if only the values, or the
+    lengths of two lists, differ.
+    """
     if actual is None and expected is not None:
         return "That is None. Is a `return` missing?"
     if isinstance(expected, Tensor):

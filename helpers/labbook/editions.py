@@ -16,11 +16,13 @@ Contents = dict[str, list[str]]  # The ids of each lab's exercises. The main lab
 
 
 def checked_in(code: str) -> set[str]:
+    """Return the ids of the exercises for which this code calls `check`."""
     return set(re.findall(r"""\bcheck\(\s*(?:id\s*=\s*)?["'](\w+)""", code)) & set(catalogue())
 
 
 def is_lesson(notebook: NotebookFile) -> bool:
-    """A lesson is no lab, although it may define a function with the name of an exercise."""
+    """Return whether the notebook is a lesson."""
+    # A lesson is no lab, although it may define a function with the name of an exercise.
     texts = notebook.sources("markdown")
     has_a_lessons_title = any(re.match(r"# \d\d · ", text) for text in texts)  # Not "# Lab".
     return has_a_lessons_title and not checked_in("\n".join(notebook.sources("code")))
@@ -33,7 +35,8 @@ def contents_of(notebook: NotebookFile) -> Contents:
 
 
 def contents_of_code(code: str, copy_of: str | None = None, given: Iterable[str] = ()) -> Contents:
-    """Go by the exercises that the code checks or defines, and those that the copy was `given`."""
+    """Find the labs and exercises that this code belongs to."""
+    # Go by the exercises that the code checks or defines, and those that the copy was `given`.
     checked = checked_in(code) | (set(given) & set(catalogue()))
     defined = set(re.findall(r"def (\w+)", code)) & set(catalogue())
     # A learner's own `train_step` does not make this lab 03, if the checks say otherwise.
@@ -43,7 +46,8 @@ def contents_of_code(code: str, copy_of: str | None = None, given: Iterable[str]
 
 
 def contents(ids: Iterable[str], copy_of: str | None = None) -> Contents:
-    """Take the edition that has most of these ids, and so on until each id has a lab."""
+    """Find the labs, each in the right edition, that these exercises belong to."""
+    # Take the edition that has most of these ids, and so on until each id has a lab.
     left = set(ids)
     found: Contents = {}
 

@@ -71,7 +71,8 @@ def judge(entry: Exercise, answer: Answer, *, draw: bool = True) -> Result:
 
 @contextmanager
 def _float32_by_default() -> Iterator[None]:
-    """A notebook may have switched to float64, which autocast leaves alone and ranks do not use."""
+    """Make float32 the default dtype in this block."""
+    # A notebook may have switched to float64, which autocast leaves alone and ranks do not use.
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
@@ -99,7 +100,7 @@ def calls_to(
 
 
 class Case:
-    """One input. `text` tells the learner what it was.
+    """One input that an answer is tried on. `text` tells the learner what it was.
 
     A `hidden` case comes after the ones that explain. Its feedback has no values and no figure, and
     what the answer prints is dropped, so that a table of known results cannot pass. Its `text` says
@@ -154,7 +155,9 @@ class Case:
             raise self._explain(error, world_size) from None
 
     def _launch(self, work: Callable[[], Any], world_size: int) -> list[Any]:
-        start = partial(launch, _sort_faults, work, world_size=world_size, timeout=RANK_SECONDS)
+        start = partial(
+            launch, _run_and_assign_blame, work, world_size=world_size, timeout=RANK_SECONDS
+        )
         try:
             return start()
         except TypeError as error:  # The answer uses something that cannot be sent to a rank.
@@ -166,6 +169,7 @@ class Case:
         return start()
 
     def _explain(self, error: WorkerError, world_size: int) -> Exception:
+        """Turn a rank's failure into feedback for the learner, or into a fault of the check."""
         kind, _, message = error.reason.partition(": ")
         kind = kind.rpartition(".")[2]
         if error.rank is None:
@@ -183,7 +187,8 @@ class Case:
         return self.wrong(str(error).partition("\n")[0], self._without_values(error.reason))
 
     def _without_values(self, message: str) -> str:
-        """An exception's message may give a hidden case away, as `KeyError: 174` does."""
+        """In a hidden case, replace the numbers in a message by dots."""
+        # An exception's message may give a hidden case away, as `KeyError: 174` does.
         return re.sub(r"\b\d[\d.]*", "...", message) if self.hidden else message
 
     def _prints(self) -> AbstractContextManager[Any]:
@@ -199,7 +204,9 @@ class Case:
         tolerance: float = 1e-5,
         draw: Callable[[Any], Any] | None = None,
     ) -> None:
-        """Compare. `known` maps a misconception to the value that it would give.
+        """Raise `Wrong` unless `actual` agrees with `expected`.
+
+        `known` maps a misconception to the value that it would give.
 
         The default tolerance admits float32, whose rounding is 1e-7, over a hundred operations.
         """
@@ -222,8 +229,11 @@ class Case:
         raise self.wrong(what and f"{what}:", *lines, draw=drawing)
 
 
-def _sort_faults(work: Callable[[], Any]) -> Any:
-    """Run `work` in a rank. Only there does the traceback show whose fault an exception is."""
+def _run_and_assign_blame(work: Callable[[], Any]) -> Any:
+    """Run `work` in a rank, and raise `CheckFault` for an exception that is not the learner's.
+
+    Only in the rank does the traceback show whose fault an exception is.
+    """
     try:
         return work()
     except (Wrong, NotAttempted, CheckFault):

@@ -52,7 +52,8 @@ class NotebookFile:
         return self.digest == self.digest_when_made
 
     def is_course_solution(self, path: tuple[str, ...]) -> bool:
-        """A learner's copy is none, even if the whole solution was pasted into it."""
+        """Return whether this is one of the course's own solutions."""
+        # A learner's copy never counts, even if the whole solution was pasted into it.
         code = self.sources("code")
         if self.copy_of or not any(SOLUTION_MARKER in cell for cell in code):
             return False
@@ -60,7 +61,7 @@ class NotebookFile:
 
 
 def parse_notebook(data: bytes | str) -> NotebookFile:
-    """Raises `ValueError`, with the reason, if this is not a notebook."""
+    """Read a notebook's JSON. Raise `ValueError`, with the reason, if it is not a notebook."""
     try:
         # Not nbformat, which is slow to import and refuses files over details such as cell ids.
         content = json.loads(data)
@@ -86,7 +87,8 @@ def _read_cell(cell: dict[str, Any]) -> Cell:
 
 
 def _installs_on_colab(cell: dict[str, Any]) -> bool:
-    """Some editors drop a cell's tags, so the cell is also known by its text."""
+    """Return whether this is the cell that installs the course on Colab."""
+    # Some editors drop a cell's tags, so the cell is also known by its text.
     if _INSTALL_TAG in ((cell.get("metadata") or {}).get("tags") or []):
         return True
     statements = re.findall(r"(?m)^(?!import sys\s*$)[^\s#].*", "".join(cell["source"]))
@@ -94,7 +96,7 @@ def _installs_on_colab(cell: dict[str, Any]) -> bool:
 
 
 def _code_digest(code: Iterable[str]) -> str:
-    """Spaces and the order of the cells do not count."""
+    """Return a digest of the code cells that ignores spaces and the order of the cells."""
     cells = sorted("".join(cell.split()) for cell in code)
     return hashlib.sha256("\0".join(cells).encode()).hexdigest()[:12]
 

@@ -44,7 +44,8 @@ class Progress:
         return [id for id in ids_in(lab) if id not in standings or standings[id].status != PASSED]
 
     def is_started(self, lab: str) -> bool:
-        """An exercise that has moved here, and was done in its earlier lab, does not count."""
+        """Return whether any exercise of this lab has been attempted."""
+        # An exercise that has moved here, and was done in its earlier lab, does not count.
         standings = self.labs.get(lab, {}).values()
         return any(s.status != NOT_ATTEMPTED and s.lab == lab for s in standings)
 
@@ -149,7 +150,8 @@ def _describe_lab(progress: Progress, lab: str) -> list[str]:
 
 
 def _next_step(progress: Progress) -> str:
-    """Go on from the furthest lab that was started, since the short route skips some."""
+    """Say which exercise to do next."""
+    # Go on from the furthest lab that was started, since the short route skips some.
     furthest = max(filter(progress.is_started, LABS), default=LABS[0])
     unfinished = [lab for lab in LABS if progress.left_in(lab)]
     if not unfinished:

@@ -77,7 +77,8 @@ class SavedNotebook:
         return NOT_CHECKED
 
     def _cells_defining(self, names: list[str]) -> list[Cell]:
-        """Go by the text, so that a cell with a syntax error counts too."""
+        """Return the cells that define any of these names."""
+        # Go by the text, so that a cell with a syntax error counts too.
         name = "|".join(names)
         pattern = re.compile(rf"^\s*(def|class) ({name})\b|^({name})\s*=\s*lambda\b", re.MULTILINE)
         return [cell for cell in self._cells if pattern.search(cell.source)]

@@ -101,7 +101,8 @@ def _edited_since(result: Result, notebook: SavedNotebook | None) -> bool:
 
 
 def _named_by_the_server(variables: Mapping[str, Any]) -> SavedNotebook | None:
-    """VS Code and Jupyter Server tell the kernel its notebook's path. Colab has no such file."""
+    """Read the notebook whose path the editor gave this kernel, if it gave one."""
+    # VS Code and Jupyter Server tell the kernel its notebook's path. Colab has no such file.
     names = variables.get("__vsc_ipynb_file__"), variables.get("__session__")
     for name in filter(None, [*names, os.environ.get("JPY_SESSION_NAME")]):
         # Some versions give the path from the server's root. The kernel starts beside the file.
@@ -111,7 +112,9 @@ def _named_by_the_server(variables: Mapping[str, Any]) -> SavedNotebook | None:
 
 
 def _with_the_cells_that_ran(history: list[str], live: set[str]) -> SavedNotebook | None:
-    """Look beside the kernel, which is not told when its notebook is renamed.
+    """Find this kernel's notebook in the current folder, by the cells that have run.
+
+    This is needed because a kernel is not told when its notebook is renamed.
 
     A file fits if it has the exercises that ran here or, if none did, the same imports. Blank labs
     say nothing, so they are passed over. If several files fit, none is taken.

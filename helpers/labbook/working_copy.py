@@ -23,7 +23,8 @@ def digest(content: bytes) -> str:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Write under another name first, so that an interrupt never leaves half a file."""
+    """Write a file completely or not at all."""
+    # Write under another name first, so that an interrupt never leaves half a file.
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{path.name}.part")
     unfinished.write_bytes(content)
@@ -51,6 +52,8 @@ def copy_around(place: Path) -> Path | None:
 
 
 class WorkingCopy:
+    """A learner's folder of the course, with the record of which version each file came from."""
+
     def __init__(self, folder: Path, *, solutions: bool = True, root: Path | None = None) -> None:
         self.folder, self.root = folder, root or course_root()
         self.is_new = not folder.exists() or not any(folder.iterdir())
@@ -83,7 +86,7 @@ class WorkingCopy:
         return self.originals.get(file) or (self.root / file).read_bytes()
 
     def add_missing(self) -> tuple[int, int]:
-        """Return how many files were copied, and how many were there already."""
+        """Copy the files that are missing. Return how many were copied, and how many were there."""
         files, copied = self.files(), 0
         for file in files:
             content, target = self.supplied(file), self.folder / file

@@ -117,7 +117,11 @@ class CachingAllocator:
         return self._add_segment(self._driver_address(segment), segment, pool)
 
     def _driver_address(self, size: int) -> int:
-        """The real driver chooses addresses, and they break ties between equal blocks."""
+        """Return the address of a new segment: here, the one just after the last.
+
+        The real driver chooses other addresses. They matter only to break ties between equal
+        blocks.
+        """
         self._next_address += size
         return self._next_address - size
 

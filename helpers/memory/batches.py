@@ -43,7 +43,8 @@ def _parts(batch: Any) -> Any:
 
 
 def _is_list_of_samples(batch: Any) -> bool:
-    """A detection batch is `(images, targets)`: two lists, with an item for each image."""
+    """Return whether the batch holds lists of samples, in place of stacked tensors."""
+    # A detection batch is `(images, targets)`: two lists, with an item for each image.
     return (
         type(batch) in (tuple, list)
         and len(batch) > 1

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Layout(NamedTuple):
-    """What is kept of a tensor."""
+    """A tensor's shape, strides and dtype, without the tensor itself."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
 
 
 class Call(NamedTuple):
-    """`events[start:stop]` are the allocations of this call's results."""
+    """One call of an operator. `events[start:stop]` are the allocations of its results."""
 
     name: str
     args: tuple[Any, ...]  # In the schema's order, with the defaults filled in.

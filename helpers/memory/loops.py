@@ -23,7 +23,7 @@ _MOST_BATCHES_IN_A_STEP = 128
 
 
 class StandardLoop:
-    """`loss`, `backward()` for each accumulated batch, `step()` and `zero_grad()`."""
+    """The default loop: `loss` and `backward()` for each batch, then `step()` and `zero_grad()`."""
 
     def __init__(
         self, step: TrainingStep, strategy: Strategy, runner: Runner, make_batch: Callable[[], Any]
@@ -119,7 +119,9 @@ class UserLoop:
                 "`for batch in batches:`; the prediction stops it when it has seen enough."
             )
 
-    def _make_optimizer(self, stock: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def _make_optimizer(
+        self, stock: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> None:
         stock(optimizer, *args, **kwargs)
         self._optimizers.append(optimizer)
         follow_optimizer(optimizer, self._strategy, self._runner)
@@ -132,7 +134,7 @@ class UserLoop:
                 "Make the optimizer inside the loop, from the `model` that the loop is given"
             )
 
-    def _backward(self, stock: Any, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._backward_depth += 1  # A reentrant checkpoint calls backward inside backward.
         try:
             stock(*args, **kwargs)
@@ -143,6 +145,7 @@ class UserLoop:
 
 
 def follow_optimizer(optimizer: Optimizer, strategy: Strategy, runner: Runner) -> None:
+    """Hook into an optimizer, so that the trace knows when it steps and counts its state."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise PredictionError(
             "LBFGS keeps a history whose length depends on the data. Predict with SGD, and add "
@@ -159,7 +162,7 @@ def follow_optimizer(optimizer: Optimizer, strategy: Strategy, runner: Runner) -
         return loss
 
     def before_step(_: Optimizer, args: Any, kwargs: Any) -> Any:
-        """`step(closure)` runs the forward and backward passes inside the optimizer."""
+        """Enter the optimizer's phase, but leave it while a closure runs the model."""
         runner.in_optimizer = True
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
@@ -176,7 +179,7 @@ def follow_optimizer(optimizer: Optimizer, strategy: Strategy, runner: Runner) -
     strategy.tracker.follow(optimizer)
 
 
-def _refuse_wrapper(wrapper: Any, *_: Any, **__: Any) -> NoReturn:
+def _refuse_wrapper(wrapper: torch.nn.Module, *_: Any, **__: Any) -> NoReturn:
     raise PredictionError(
         f"the loop wraps the model in {type(wrapper).__name__}. Leave that line out, and pass "
         "`strategy` and `devices`"

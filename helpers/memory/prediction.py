@@ -130,7 +130,8 @@ def evaluate(trace: Trace, gpu: GPU | None) -> Prediction:
 
 
 def _growth(events: Sequence[Event]) -> tuple[str, ...]:
-    """After the steady step, a step that leaves more than it found will do so every time."""
+    """Return a note if the step after the steady one leaves 1 MiB or more behind."""
+    # After the steady step, a step that leaves more than it found will do so every time.
     left = sum(event.nbytes for event in events if event.step == STEADY_STEP + 1)
     if left < MiB:
         return ()

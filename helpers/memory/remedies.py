@@ -122,7 +122,10 @@ def _with_accumulation(predictor: Predictor, original: Settings, job: Settings) 
 
 
 def _predicted(predictor: Predictor, original: Settings, job: Settings) -> Remedy | None:
-    """Return None if the step cannot run that way: FSDP, for one, refuses some models."""
+    """Predict the job under other settings, and name what they change.
+
+    Return None if the step cannot run that way: FSDP, for one, refuses some models.
+    """
     try:
         prediction = predictor.predict(job.step, job.batch_size)
     except Exception:

@@ -21,7 +21,10 @@ class Replay:
 
 
 def replay(events: Sequence[Event], capacity: int | None = None) -> Replay:
-    """Raises `torch.OutOfMemoryError` if the requests do not fit in `capacity`."""
+    """Play the events through the allocator model, and return its peaks.
+
+    Raises `torch.OutOfMemoryError` if the requests do not fit in `capacity`.
+    """
     pool = CachingAllocator(capacity)
     blocks: dict[int, Block] = {}
     granted: list[Event] = []
@@ -43,7 +46,9 @@ def replay(events: Sequence[Event], capacity: int | None = None) -> Replay:
 
 
 def _workspace(pool: CachingAllocator, event: Event, refused: set[tuple[int, str]]) -> Block:
-    """A workspace that does not fit is no error (`try_configs` in PyTorch's Conv_v8.cpp).
+    """Allocate a convolution's workspace, or an empty block if it does not fit.
+
+    A workspace that does not fit is no error (`try_configs` in PyTorch's Conv_v8.cpp).
 
     PyTorch goes on to cuDNN's next algorithm, and keeps that choice for the convolution's shape.
     There is always one that needs next to no workspace.

@@ -93,12 +93,12 @@ class TrainingStep(StepOptions):
             )
 
 
-def check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
 
 
-def check_model(model: Any) -> None:
+def check_model(model: object) -> None:
     """Raise if `model` has no training step, or is inside a wrapper that `strategy` names."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")
@@ -126,7 +126,7 @@ def cross_entropy(model: nn.Module, batch: Any) -> Tensor:
     return nn.functional.cross_entropy(output, batch[1])
 
 
-def scalar(value: Any) -> Tensor:
+def scalar(value: object) -> Tensor:
     """Return what a loss function gave, if `backward()` can start from it."""
     if not (isinstance(value, Tensor) and value.numel() == 1):
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

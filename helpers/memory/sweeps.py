@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -9,16 +10,58 @@ from torch import nn
 
 from helpers.guards.guarding import guarded
 from helpers.memory.batches import resizer
+from helpers.memory.events import Event
 from helpers.memory.gpus import GPU, find_gpu
-from helpers.memory.interpolation import Line
 from helpers.memory.prediction import evaluate
 from helpers.memory.report import Prediction
 from helpers.memory.step import TrainingStep
 from helpers.memory.tracing import Trace, trace_step
 
-_SMALLEST, _FAR = 2, 4099  # One sample needs no copy where two do, so no line passes through 1.
+# The sizes between which a `Sweep` tests for a line. It starts at two samples, because PyTorch
+# skips some copies for a single one.
+_SMALLEST, _DISTANT_SIZE = 2, 4099
 _LARGEST = 2**31
 _TRIED_ONE_BY_ONE = 48
+
+
+class _NoLine(Exception):
+    """Two traces differ by more than sizes that grow evenly with the batch."""
+
+
+@dataclass(frozen=True)
+class _TraceLine:
+    """Two traces, between which every size is taken to grow in a straight line with the batch."""
+
+    small: tuple[int, Trace]
+    large: tuple[int, Trace]
+
+    def at(self, size: int) -> Trace | None:
+        """The trace at this batch size, or None if the two traces show that there is no line."""
+        (start, first), (end, last) = self.small, self.large
+        if len(first.events) != len(last.events) or len(first.calls) != len(last.calls):
+            return None
+
+        def between(a: Any, b: Any) -> Any:
+            if a == b:
+                return a
+            if type(a) is type(b) is int and (b - a) % (end - start) == 0:
+                return a + (b - a) // (end - start) * (size - start)
+            if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+                items = map(between, a, b)
+                return tuple(items) if type(a) is tuple else type(a)(*items)
+            raise _NoLine
+
+        def event_between(a: Event, b: Event) -> Event:
+            if a.tensor != b.tensor or a[2:] != b[2:]:
+                raise _NoLine
+            return Event(a.tensor, between(a.nbytes, b.nbytes), *a[2:])
+
+        try:
+            events = list(map(event_between, first.events, last.events))
+            calls = list(map(between, first.calls, last.calls))
+        except _NoLine:
+            return None
+        return replace(first, events=events, calls=calls)
 
 
 class BatchSizes:
@@ -30,13 +73,13 @@ class BatchSizes:
     def __init__(self, trace: Callable[[int], Trace], gpu: GPU | None) -> None:
         self.gpu = gpu
         self._trace = lru_cache(maxsize=8)(trace)
-        self._at = lru_cache(maxsize=64)(self._work_out)
-        self._line: Line | None = None
+        self._at = lru_cache(maxsize=64)(self._predict)
+        self._line: _TraceLine | None = None
 
     def assume_line(self, size: int) -> None:
         """Interpolate from two samples and `size`. `largest_batch` still traces its answer."""
         size = max(size, _SMALLEST + 1)
-        line = Line((_SMALLEST, self._trace(_SMALLEST)), (size, self._trace(size)))
+        line = _TraceLine((_SMALLEST, self._trace(_SMALLEST)), (size, self._trace(size)))
         self._line = line if line.at(size + 1) else None
 
     def __call__(self, per_device_batch: int) -> Prediction:
@@ -61,15 +104,16 @@ class BatchSizes:
             return self.largest_batch()
         return size
 
-    def _is_off_the_line(self, line: Line, size: int) -> bool:
+    def _is_off_the_line(self, line: _TraceLine, size: int) -> bool:
         guess, traced = line.at(size), self._trace(size)
         return not guess or (guess.events, guess.calls) != (traced.events, traced.calls)
 
-    def _work_out(self, size: int) -> Prediction:
+    def _predict(self, size: int) -> Prediction:
         trace = self._line.at(size) if self._line and size >= _SMALLEST else None
         return evaluate(trace or self._trace(size), self.gpu)
 
-    def _or_two(self, size: int) -> Prediction:
+    def _predict_or_use_two(self, size: int) -> Prediction:
+        """Predict this size or, if the model refuses a single sample, a batch of two."""
         try:
             return self(size)
         except ValueError:
@@ -78,10 +122,11 @@ class BatchSizes:
             return self(2)  # BatchNorm may refuse a single sample.
 
     def _largest_under(self, nbytes: float) -> int:
-        """Each try may cost a trace, so aim where the last two tries point."""
+        """Find the largest batch whose allocated peak is at most `nbytes`."""
+        # Each try may cost a trace, so aim where the last two tries point.
 
         def peak(size: int) -> int:
-            return self._or_two(size).peak_allocated
+            return self._predict_or_use_two(size).peak_allocated
 
         if peak(_SMALLEST) > nbytes:
             return int(peak(1) <= nbytes)
@@ -98,24 +143,27 @@ class BatchSizes:
         return low
 
     def _largest_that_fits(self, upper: int) -> int:
-        """Fragmentation is erratic: a batch can fit where a smaller one does not.
+        """Find the largest batch that the allocator has room for, searching down from `upper`.
 
-        So the sizes just under `upper` are tried one by one, if there is a cheap way to rule most
-        of them out: a line between two traces. Only a trace can rule one in.
+        Fragmentation is erratic: a batch can fit where a smaller one does not. So the sizes just
+        under `upper` are tried one by one, if a line between two traces can rule most of them out
+        cheaply. A size is accepted only after its own prediction.
         """
         guide = None
         if self._line is None and upper >= 4 * _SMALLEST:
-            guide = Line((upper // 2, self._trace(upper // 2)), (upper, self._trace(upper)))
+            guide = _TraceLine((upper // 2, self._trace(upper // 2)), (upper, self._trace(upper)))
 
         def fits(size: int) -> bool:
             guess = guide.at(size) if guide and size >= _SMALLEST else None
             if guess is not None and not evaluate(guess, self.gpu).fits:
                 return False
-            return bool(self._or_two(size).fits)
+            return bool(self._predict_or_use_two(size).fits)
 
         is_cheap = self._line or (guide and guide.at(upper))
         found = _search_down(upper, fits, _TRIED_ONE_BY_ONE if is_cheap else 4)
-        while found + 1 < _LARGEST and self._or_two(found + 1).fits:  # The guide may be wrong.
+        while (
+            found + 1 < _LARGEST and self._predict_or_use_two(found + 1).fits
+        ):  # The guide may be wrong.
             found += 1
         return found
 
@@ -136,9 +184,9 @@ class Sweep(BatchSizes):
         super().__init__(self._trace_now, find_gpu(gpu))
         self._model, self._step = model, TrainingStep(**options)
         self._batch_of = batch if callable(batch) else resizer(batch)
-        if self._trace(_SMALLEST).is_oblivious and not callable(batch):
+        if self._trace(_SMALLEST).ignores_sizes_and_values and not callable(batch):
             self.assume_line(_SMALLEST + 1)
-            self._extend_line(_FAR)
+            self._extend_line(_DISTANT_SIZE)
 
     def __repr__(self) -> str:
         return f"Sweep({type(self._model).__name__})"
@@ -158,12 +206,12 @@ class Sweep(BatchSizes):
         except (RuntimeError, IndexError, ValueError):  # The model has a largest batch of its own.
             return
         if traced == expected:
-            self._line = Line(line.small, (size, traced))
+            self._line = _TraceLine(line.small, (size, traced))
 
-    def _work_out(self, size: int) -> Prediction:
+    def _predict(self, size: int) -> Prediction:
         if self._line and size > self._line.large[0]:
             self._extend_line(size)
-        return super()._work_out(size)
+        return super()._predict(size)
 
 
 def _search_down(upper: int, fits: Callable[[int], bool], one_by_one: int) -> int:

@@ -1,4 +1,4 @@
-"""Counting the tensors that are alive. The one file of `memory` with private PyTorch names."""
+"""Counting the tensors that are alive: `track`, and the `Tracker` that `predict` uses too."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves
@@ -85,7 +86,8 @@ class Tracker(TorchDispatchMode):
         stock_resize = torch.UntypedStorage.resize_
 
         def resize(storage: torch.UntypedStorage, nbytes: int) -> Any:
-            """FSDP frees and refills parameters this way, and no operator is dispatched."""
+            """Resize a storage, and log its new size."""
+            # FSDP frees and refills parameters this way, and no operator is dispatched.
             result = stock_resize(storage, nbytes)
             self._resized(storage)
             return result
@@ -98,7 +100,9 @@ class Tracker(TorchDispatchMode):
         self._hooks.close()
         self._live.clear()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if op.namespace == "profiler":
             return op(*args, **kwargs)
@@ -110,7 +114,7 @@ class Tracker(TorchDispatchMode):
         with torch._C.DisableTorchFunction():  # A function mode has seen this call already.
             return self._dispatch(op, args, kwargs)
 
-    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         self._update_phase()
         name, kind = op.overloadpacket.__name__, _DEFAULT_KINDS[self.phase]
         inputs = list(self._storages_of(tensor_arguments((*args, *kwargs.values()))))
@@ -170,7 +174,7 @@ class Tracker(TorchDispatchMode):
     def is_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_meta and tensor.untyped_storage() in self._on_host
 
-    def _log_call(self, op: Any, args: Any, kwargs: Any, result: Any, start: int) -> None:
+    def _log_call(self, op: OpOverload, args: Any, kwargs: Any, result: Any, start: int) -> None:
         rest = op._schema.arguments[len(args) :]
         inputs = describe([*args, *(kwargs.get(a.name, a.default_value) for a in rest)])
         results = describe(result if isinstance(result, tuple) else [result])

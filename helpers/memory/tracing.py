@@ -45,7 +45,8 @@ class Trace:
     calls: Sequence[Call]
     notes: tuple[str, ...]
     leaves_out: tuple[str, ...]
-    is_oblivious: bool  # No code outside PyTorch read a size, and no value decided anything.
+    # No code outside PyTorch read a size, and no value decided anything.
+    ignores_sizes_and_values: bool
     optimizer: str
 
 
@@ -78,7 +79,9 @@ def trace_step(model: nn.Module, batch: Any, step: TrainingStep, gpu: GPU | None
 
 @contextmanager
 def _no_automatic_collection() -> Iterator[None]:
-    """The garbage collector would release tensors in reference cycles at unrepeatable moments.
+    """Keep the garbage collector from running by itself in this block.
+
+    The garbage collector would release tensors in reference cycles at unrepeatable moments.
 
     The loops call it after each optimizer step instead. That is quick while the objects from
     before the trace are frozen, which are most of a process that has imported PyTorch.
@@ -141,9 +144,11 @@ def _trace(
             f"{WARNING} your loop trains {_name_parts(parts)} in eval mode, which turns off "
             "dropout and transformers' gradient checkpointing. Call model.train() in the loop.",
         )
-    is_oblivious = not (mode.read_sizes or runner.used_values or runner.unread_integers)
+    ignores_sizes_and_values = not (mode.read_sizes or runner.used_values or runner.unread_integers)
     optimizer = name_optimizers(tracker.optimizers)
-    return Trace(tracker.usage.events, tracker.calls, notes, leaves_out, is_oblivious, optimizer)
+    return Trace(
+        tracker.usage.events, tracker.calls, notes, leaves_out, ignores_sizes_and_values, optimizer
+    )
 
 
 def name_optimizers(optimizers: Sequence[torch.optim.Optimizer]) -> str:

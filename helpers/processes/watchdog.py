@@ -39,6 +39,7 @@ def end_with_this_process(pid: int) -> None:
 
 
 def watch() -> None:
+    """In the watchdog: read process ids until the pipe closes, and then kill those processes."""
     # A `psutil.Process` knows when it started, so a later process with the same pid is safe.
     watched: list[psutil.Process] = []
     for line in sys.stdin:

@@ -11,7 +11,7 @@ BACKENDS = ("gloo", "nccl", "auto")
 
 
 def choose_backend(backend: str, local_ranks: int) -> str:
-    """Resolve `backend` for that many ranks on this machine."""
+    """Return "gloo" or "nccl" for this many ranks, or raise if `backend` cannot be used."""
     if backend not in BACKENDS:
         raise ValueError(f"backend must be 'gloo', 'nccl' or 'auto', not {backend!r}")
     if backend == "gloo":
@@ -29,7 +29,7 @@ def choose_backend(backend: str, local_ranks: int) -> str:
 
 
 def join_group(backend: str, store: dist.Store | None = None) -> None:
-    """Make this process the rank that its environment names."""
+    """Join the process group, as the rank that the environment variables name."""
     gpu = None
     if backend == "nccl":
         gpu = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

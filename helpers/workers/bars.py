@@ -70,6 +70,7 @@ def _redraw() -> None:
 
 
 def _new_display() -> Callable[[str], None]:
+    """Return a function that draws the bars: in a notebook, in a terminal, or nowhere."""
     ipython: Any = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
         handle = ipython.display.display({"text/plain": ""}, raw=True, display_id=True)

@@ -87,7 +87,7 @@ def prepare(world_size: int = 2) -> None:
             warm_pool.current_pool().prepare(world_size)
 
 
-def _check_arguments(fn: Any, world_size: Any, timeout: Any) -> None:
+def _check_arguments(fn: object, world_size: int | None, timeout: float | None) -> None:
     if not callable(fn):
         raise TypeError(
             f"launch needs a function, not a {type(fn).__name__}. "
@@ -104,6 +104,7 @@ def _check_arguments(fn: Any, world_size: Any, timeout: Any) -> None:
 
 
 def _job(fn: Callable[..., Any], args: tuple[Any, ...], world_size: int, backend: str) -> Job:
+    """Collect the call, and all that a rank inherits from this process."""
     backend = choose_backend(backend, world_size)
     return Job(
         call=pickling.pack_call(fn, args),
@@ -122,6 +123,7 @@ def _job(fn: Callable[..., Any], args: tuple[Any, ...], world_size: int, backend
 
 
 def _run(job: Job, timeout: float | None) -> list[bytes]:
+    """Start the ranks, wait for their pickled results, and stop them whatever happens."""
     with _one_at_a_time:
         group = RankGroup(job)
         supervisor = Supervisor(group, timeout)
@@ -135,7 +137,7 @@ def _run(job: Job, timeout: float | None) -> list[bytes]:
             if supervisor.has_begun or not warm_pool.uses_warm_ranks(job):
                 raise
             # The user's function has not started, and reuse is only a speed-up. Try without it.
-            warm_pool.give_up()
+            warm_pool.turn_reuse_off()
         finally:
             group.stop(reusable)
             supervisor.close()

@@ -44,7 +44,8 @@ def _belongs_to_a_module(logger: logging.Logger) -> bool:
 
 
 def _describe(handler: logging.Handler) -> HandlerSettings | None:
-    """Only the two plain kinds are copied: any other may hold a connection or a widget."""
+    """Return a handler's settings, or None if a rank cannot have a copy of it."""
+    # Only the two plain kinds are copied: any other may hold a connection or a widget.
     if type(handler) is logging.FileHandler:
         target = handler.baseFilename
     elif type(handler) is logging.StreamHandler and handler.stream in (sys.stdout, sys.stderr):
@@ -79,7 +80,8 @@ def _make_handler(settings: HandlerSettings) -> logging.Handler:
 
 
 def _let_basic_config_replace(inherited: list[logging.Handler]) -> None:
-    """`basicConfig` does nothing once the root has a handler. A rank's own call must still work."""
+    """Make a rank's own `logging.basicConfig` replace the handlers that it inherited."""
+    # `basicConfig` does nothing once the root has a handler. A rank's own call must still work.
     stock = logging.basicConfig
 
     @functools.wraps(stock)

@@ -21,7 +21,7 @@ class Job:
     backend: str
     start_method: str
     threads: int
-    watch: bool
+    watch: bool  # Whether the ranks announce their collectives, so that hangs are found.
     cwd: str
     path: list[str]
     environ: dict[str, str]

@@ -28,12 +28,17 @@ def _is_slice(obj: Any) -> bool:
 
 
 def _recordable_outputs() -> dict[str, Any]:
-    """transformers fills this table as it builds a model. Without it, `hidden_states` is None."""
+    """Return transformers' table of the outputs that each model class can record."""
+    # transformers fills this table as it builds a model. Without it, `hidden_states` is None.
     return getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", {})
 
 
-class _Parcel:
-    """Is loaded as its value, and brings along what building that value did to its process."""
+class _WithGlobalState:
+    """Wraps a value with the global state that it needs in another process.
+
+    Unpickling it gives the value itself, and restores that state: the number of the next hook, and
+    transformers' table of outputs.
+    """
 
     def __init__(self, value: Any, outputs: dict[str, Any]) -> None:
         self.value, self.outputs = value, outputs
@@ -55,13 +60,19 @@ def _library_global(module: str, name: str) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """cloudpickle, corrected for the objects that it would refuse, bloat or copy wrongly."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.outputs: dict[str, Any] = {}
         self._library_globals: dict[int, tuple[str, str]] = {}
 
     def _note_library_globals(self, function: FunctionType) -> None:
-        """A library's inner function, such as a hook, travels by value. Its globals must not."""
+        """Note the globals of a library's inner function, so that they are sent by name.
+
+        cloudpickle sends such a function, a hook for example, by value. It would send copies of the
+        globals too, and the function would then no longer share them with its library.
+        """
         code, known = function.__code__, function.__globals__
         if "<locals>" in function.__qualname__ and not ownership.is_users(code.co_filename):
             for name in known.keys() & code.co_names if known.get("__spec__") else ():
@@ -89,6 +100,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _ResultPickler(_Pickler):
+    """Pickles a rank's result, and moves its tensors to the CPU."""
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, DistributedDataParallel):
             raise TypeError("a DDP wrapper cannot leave its process group; return its `.module`")
@@ -101,7 +114,7 @@ class _ResultPickler(_Pickler):
 
 def _dumps(value: Any, kind: type[_Pickler] = _Pickler) -> bytes:
     pickler = kind(buffer := io.BytesIO())
-    pickler.dump(_Parcel(value, pickler.outputs))
+    pickler.dump(_WithGlobalState(value, pickler.outputs))
     return buffer.getvalue()
 
 
@@ -118,6 +131,7 @@ def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
 
 
 def _parts(fn: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    """Yield each argument and each variable that `fn` uses, with words that name it."""
     for position, argument in enumerate(args, 1):
         yield f"argument {position} (a {type(argument).__name__})", argument
     if isinstance(fn, FunctionType):

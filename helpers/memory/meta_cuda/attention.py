@@ -99,7 +99,8 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, is_causal: bool) -
 
 
 def _as_bias(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    """Each call makes a mask of its own, which it keeps for backward, unless this one will do."""
+    """Turn a mask into the aligned tensor of floats that the efficient kernel takes."""
+    # Each call makes a mask of its own, which it keeps for backward, unless this one will do.
     if mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(mask, -math.inf)
     if mask.stride(-1) != 1 or any(stride % 8 for stride in mask.stride()[:-1]):

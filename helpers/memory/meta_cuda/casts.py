@@ -13,6 +13,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -51,7 +52,8 @@ def cuda_casts() -> Iterator[None]:
     stock_init, made_here = torch.autocast.__init__, WeakSet[Any]()
 
     def init_without_a_gpu(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        """The stock constructor turns itself off when it finds no GPU. The CPU's never does."""
+        """Build an autocast for CUDA that stays on, although there is no GPU."""
+        # The stock constructor turns itself off when it finds no GPU. The CPU's never does.
         made_here.add(self)
         # A user's `autocast(device.type)` says "cpu" on a laptop, and stands for the GPU's.
         if device_type == "cpu" and is_internal(sys._getframe(1)):
@@ -83,12 +85,14 @@ def cuda_casts() -> Iterator[None]:
 
 
 def no_casts() -> AbstractContextManager[Any]:
+    """Return a block in which our casting rules are skipped."""
     return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(SPARE_KEY))
 
 
 @cache
 def _cuda_autocast_list(namespace: str, is_imported: bool) -> list[Any]:
-    """A library's operators exist only once it is imported, so that is in the cache's key."""
+    """List a namespace's operators that have an autocast rule on CUDA."""
+    # A library's operators exist only once it is imported, so that is in the cache's key.
     names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     ops = []
     for name in names:
@@ -103,7 +107,7 @@ def _is_castable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_meta and value.dtype in _CASTABLE
 
 
-def _run_in_fp32(op: Any, /, *args: Any) -> Any:
+def _run_in_fp32(op: OpOverload, /, *args: Any) -> Any:
     """torchvision's rule for its operators: compute in fp32, and return the input's type."""
     with no_casts():
         if not torch.is_autocast_enabled("cuda"):
@@ -114,7 +118,11 @@ def _run_in_fp32(op: Any, /, *args: Any) -> Any:
         )
 
 
-def _run_cast(weights: dict[Tensor, Tensor], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_cast(weights: dict[Tensor, Tensor], op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Run one operator with its inputs cast as CUDA's autocast would cast them.
+
+    `weights` is autocast's cache of 16-bit copies, which live until the block ends.
+    """
     name, low = op.overloadpacket.__name__, torch.get_autocast_dtype("cuda")
 
     def cast(dtype: torch.dtype, x: Tensor) -> Tensor:

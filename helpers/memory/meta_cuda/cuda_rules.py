@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from helpers.memory.meta_cuda.shapes import run_on_shapes
 
@@ -16,7 +17,8 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _convolution_format(x: Tensor, weight: Tensor) -> torch.memory_format:
-    """cuDNN works in channels-last if the input or the weight is (ConvUtils.h)."""
+    """Return the memory format of a convolution's results."""
+    # cuDNN works in channels-last if the input or the weight is (ConvUtils.h).
     suggest = torch._prims_common.suggest_memory_format
     if x.dim() in _CHANNELS_LAST and _CHANNELS_LAST[x.dim()] in (suggest(x), suggest(weight)):
         return _CHANNELS_LAST[x.dim()]
@@ -29,7 +31,7 @@ def _laid_out(tensor: Tensor | None, layout: torch.memory_format) -> Tensor | No
     return torch.empty_like(tensor, memory_format=layout)
 
 
-def _convolution(op: Any, args: Any, kwargs: Any) -> Any:
+def _convolution(op: OpOverload, args: Any, kwargs: Any) -> Any:
     x, weight = args[:2]
     if x.dtype != weight.dtype:  # The meta rule lets this pass.
         raise RuntimeError(
@@ -38,7 +40,7 @@ def _convolution(op: Any, args: Any, kwargs: Any) -> Any:
     return _laid_out(run_on_shapes(op, args, kwargs), _convolution_format(x, weight))
 
 
-def _convolution_backward(op: Any, args: Any, kwargs: Any) -> Any:
+def _convolution_backward(op: OpOverload, args: Any, kwargs: Any) -> Any:
     layout = _convolution_format(*args[1:3])
     results = run_on_shapes(op, args, kwargs)
     for_input, for_weight, for_bias = (
@@ -52,8 +54,9 @@ def _like_an_image(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta", memory_format=layout)
 
 
-def _batch_norm(op: Any, args: Any, kwargs: Any) -> Any:
-    """The meta rule computes the whole formula on shapes, which is most of a ResNet's trace."""
+def _batch_norm(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Make BatchNorm's three results directly: the output, the mean and the inverse deviation."""
+    # The meta rule computes the whole formula on shapes, which is most of a ResNet's trace.
     x = args[0]
     dtype = torch.promote_types(x.dtype, torch.float32)
     return (
@@ -63,15 +66,17 @@ def _batch_norm(op: Any, args: Any, kwargs: Any) -> Any:
     )
 
 
-def _batch_norm_backward(op: Any, args: Any, kwargs: Any) -> Any:
-    """The input's gradient has the input's layout, whatever the output's gradient has."""
+def _batch_norm_backward(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Make the gradients of BatchNorm's input, weight and bias."""
+    # The input's gradient has the input's layout, whatever the output's gradient has.
     x, weight, (for_input, *for_weight_and_bias) = args[1], args[2], args[9]
     others = [weight.new_empty(weight.shape) if wanted else None for wanted in for_weight_and_bias]
     return _like_an_image(x) if for_input else None, *others
 
 
-def _product(op: Any, args: Any, kwargs: Any) -> Any:
-    """The meta rules accept factors of two types, which CUDA refuses."""
+def _product(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run a matrix product, and raise if its factors have different dtypes."""
+    # The meta rules accept factors of two types, which CUDA refuses.
     left, right = [arg for arg in args if isinstance(arg, Tensor)][-2:]
     if left.dtype != right.dtype:
         raise RuntimeError(
@@ -80,8 +85,9 @@ def _product(op: Any, args: Any, kwargs: Any) -> Any:
     return run_on_shapes(op, args, kwargs)
 
 
-def _grouped_product(op: Any, args: Any, kwargs: Any) -> Any:
-    """The meta rule takes only bf16, and CUDA falls back to one product for each group."""
+def _grouped_product(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run a grouped matrix product in any dtype."""
+    # The meta rule takes only bf16, and CUDA falls back to one product for each group.
     halves = [
         torch.empty_strided(t.shape, t.stride(), dtype=torch.bfloat16, device="meta")
         for t in args[:2]

@@ -40,6 +40,7 @@ def follow_earlier_autocasts(patches: Patches, is_new: Callable[[Any], bool]) ->
 
 
 def _was_asked_to_be_on(old: Any, frame: FrameType) -> bool:
+    """Read from the source whether an earlier autocast was made with `enabled=True`."""
     is_legacy = isinstance(old, torch.cuda.amp.autocast)
     if is_legacy and frame.f_back:  # Its own `__enter__` has called its parent's.
         frame = frame.f_back

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from torch._ops import OpOverload
 
 from helpers.emulation.stores import StoreForOneRank
 from helpers.memory.meta_cuda.shapes import tensor_arguments
@@ -49,7 +50,7 @@ def pretend_process_group(world_size: int, rank: int = 0) -> Iterator[None]:
         yield
 
 
-def skip_collective(op: Any, args: Any, values: Values) -> Any:
+def skip_collective(op: OpOverload, args: Any, values: Values) -> Any:
     """Answer for a collective on meta tensors. It writes only into tensors that exist already."""
     if op.overloadpacket.__name__ in ("allgather_", "_allgather_base_"):
         # Every rank is taken to send what this one does. Code often gathers sizes, and reads them.

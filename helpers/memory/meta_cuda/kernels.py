@@ -66,12 +66,14 @@ def _stay_eager(note: Callable[[str, str], None], compiler: Any) -> None:
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    """CUDA keeps a one-byte mask where other devices keep a full tensor of noise."""
+    """Apply dropout with the fused operator that CUDA uses."""
+    # CUDA keeps a one-byte mask where other devices keep a full tensor of noise.
     return aten.native_dropout(x, p, train)[0] if train and p > 0 else x
 
 
 def _sync_batch_norm(layer: nn.SyncBatchNorm, x: Tensor) -> Tensor:
-    """It keeps what BatchNorm keeps, and gathers only two numbers for each channel and rank."""
+    """Stand in for `SyncBatchNorm.forward`, with no collectives."""
+    # It keeps what BatchNorm keeps, and gathers only two numbers for each channel and rank.
     if not (layer.training and dist.is_initialized() and dist.get_world_size() > 1):
         return _BatchNorm.forward(layer, x)
     # Not through `F.batch_norm`, which refuses one value for each channel. Other ranks have more.
@@ -79,7 +81,7 @@ def _sync_batch_norm(layer: nn.SyncBatchNorm, x: Tensor) -> Tensor:
 
 
 class _FusedRMSNorm(torch.autograd.Function):
-    """Only the shapes: CUDA's kernel keeps its input and one fp32 number for each row."""
+    """Holds what CUDA's fused RMS norm holds: its input, and one fp32 number for each row."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, dims: int) -> Tensor:
@@ -92,7 +94,9 @@ class _FusedRMSNorm(torch.autograd.Function):
         return torch.empty_like(x), None if weight is None else torch.empty_like(weight), None
 
 
-def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None) -> Tensor:
+def _rms_norm(
+    x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
     if weight is not None and weight.dtype != x.dtype:  # CUDA does not fuse this either.
         return aten.rms_norm.default.decompose(x, shape, weight, eps)
     return _FusedRMSNorm.apply(x, weight, len(shape))

@@ -33,7 +33,7 @@ _TRUE_ANSWERS = {
 }
 # transformers chooses a kernel for a mixture of experts by the bandwidth: kHz, and bits.
 _A100_MEMORY = {"memory_clock_rate": 1_215_000, "memory_bus_width": 5120}
-_GO_BETWEENS = ("torch.overrides", "torch._tensor", "torch.utils._device")
+_FORWARDING_MODULES = ("torch.overrides", "torch._tensor", "torch.utils._device")
 _FROM_PYTHON_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 # A step is taken to be healthy, so `if loss.isnan()` needs no values.
 _HEALTH_CHECKS = {
@@ -77,7 +77,7 @@ class MetaAsCuda(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _SIZE_READS:
-            self.read_sizes = self.read_sizes or not _is_trusted(_caller())
+            self.read_sizes = self.read_sizes or not _is_pytorchs_or_ours(_caller())
             return func(*args, **kwargs)
         if func in self._handlers:
             return self._handlers[func](func, _caller(), *args, **kwargs)
@@ -93,7 +93,8 @@ class MetaAsCuda(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _means_gpu(self, device: Any, caller: FrameType) -> bool:
-        """On a laptop, the user's `device` variable holds "cpu", and stands for the GPU."""
+        """Return whether a device argument stands for the GPU."""
+        # On a laptop, the user's `device` variable holds "cpu", and stands for the GPU.
         if not str(device).startswith("cpu"):
             return True
         code = caller.f_code
@@ -128,7 +129,7 @@ class MetaAsCuda(TorchFunctionMode):
         return func(tensor, META, *args[1:], **kwargs)
 
     def _parse_to(self, func: Any, _: FrameType, *args: Any, **kwargs: Any) -> Any:
-        """`module.to(device)` asks this first."""
+        """Make `module.to(device)` choose the meta device. It parses its arguments with this."""
         args = tuple(META if type(arg) is int else arg for arg in args)
         device, *rest = func(*args, **kwargs)
         return None if device is None else META, *rest
@@ -137,7 +138,8 @@ class MetaAsCuda(TorchFunctionMode):
         return CUDA if args and type(args[0]) is int else func(*args, **kwargs)
 
     def _type(self, func: Any, _: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """`x.type(torch.cuda.FloatTensor)` and `x.type(y.type())` name a device too."""
+        """Handle `x.type(...)` as a change of dtype only."""
+        # `x.type(torch.cuda.FloatTensor)` and `x.type(y.type())` name a device too.
         if not args or isinstance(args[0], torch.dtype) or not tensor.is_meta:
             return func(tensor, *args, **kwargs)
         legacy = getattr(torch, args[0].split(".")[-1]) if isinstance(args[0], str) else args[0]
@@ -158,7 +160,8 @@ class MetaAsCuda(TorchFunctionMode):
         return format(tensor.item(), spec) if is_number else func(tensor, spec)
 
     def _index(self, func: Any, _: FrameType, tensor: Tensor, index: Any, *value: Any) -> Any:
-        """PyTorch would turn a list of positions into a meta tensor, and lose its values."""
+        """Index a tensor, and keep any list of positions on the CPU."""
+        # PyTorch would turn a list of positions into a meta tensor, and lose its values.
 
         def convert(part: Any) -> Any:
             is_positions = type(part) is list and part and type(part[0]) in (int, bool)
@@ -170,8 +173,8 @@ class MetaAsCuda(TorchFunctionMode):
 
     def _health_check(self, func: Any, _: FrameType, *args: Any, **kwargs: Any) -> Tensor:
         result = func(*args, **kwargs)
-        # In a mask, an infinity is meant. Known values can speak for themselves.
-        if result.is_meta and self._runner.values.doubt(result):
+        # Known values keep their true answer, since a mask may hold infinities on purpose.
+        if result.is_meta and self._runner.values.uncertainty(result):
             self._runner.values.assume(result, _HEALTH_CHECKS[func])
         return result
 
@@ -179,12 +182,12 @@ class MetaAsCuda(TorchFunctionMode):
 def _caller() -> FrameType:
     """The frame that made the call, past those that only pass it on to a mode."""
     frame = sys._getframe(2)
-    while frame.f_back and module_of(frame) in _GO_BETWEENS:
+    while frame.f_back and module_of(frame) in _FORWARDING_MODULES:
         frame = frame.f_back
     return frame
 
 
-def _is_trusted(frame: FrameType) -> bool:
+def _is_pytorchs_or_ours(frame: FrameType) -> bool:
     return module_of(frame).startswith(
         ("torch.", "helpers.emulation.", "helpers.usercode.", "helpers.memory.")
     )
@@ -224,7 +227,7 @@ def meta_as_cuda(mode: MetaAsCuda, capability: tuple[int, int]) -> Iterator[None
         patches.set(torch, "Generator", _Generator)
         patches.set(Tensor, "device", property(_device))
         patches.set(Tensor, "is_cuda", property(_is_cuda))
-        patches.wrap(nn.Module, "_apply", partial(_apply_for_now, patches))
+        patches.wrap(nn.Module, "_apply", partial(_apply_until_trace_ends, patches))
         # A scaler adds only a few scalars, and checks that its tensors are really on a GPU.
         patches.add(torch.amp.GradScaler, "_enabled", property(lambda _: False, _stay_disabled))
         patches.set(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
@@ -251,7 +254,8 @@ def describe_gpus(
 
 
 def _truth_for_libraries(truth: Any, pretended: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers caches whether there is a GPU, and would believe in ours after the trace."""
+    """Answer a question about GPUs: truly to a library, and as pretended to the user's code."""
+    # transformers caches whether there is a GPU, and would believe in ours after the trace.
     caller = sys._getframe(1)
     if module_of(caller).startswith("torch."):  # It never has a GPU here, even if there is one.
         return None if truth is _TRUE_ANSWERS[torch.accelerator, "current_accelerator"] else False
@@ -277,8 +281,11 @@ def _stay_disabled(scaler: Any, _: bool) -> None:
     vars(scaler)["_enabled"] = False
 
 
-def _apply_for_now(patches: Patches, stock: Any, module: nn.Module, *a: Any, **k: Any) -> Any:
-    """`teacher.cuda()` in a step must not leave the user's module without its weights."""
+def _apply_until_trace_ends(
+    patches: Patches, stock: Callable[..., Any], module: nn.Module, *a: Any, **k: Any
+) -> Any:
+    """Convert a module's tensors, and put the real ones back when the trace ends."""
+    # `teacher.cuda()` in a step must not leave the user's module without its weights.
     tables: Any = module._parameters, module._buffers
     for table in tables:
         real = {name: t for name, t in table.items() if t is not None and not t.is_meta}

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from helpers.memory.meta_cuda import groups
@@ -17,15 +18,15 @@ from helpers.memory.meta_cuda.shapes import (
     without_data,
 )
 from helpers.memory.meta_cuda.step_lines import current_line
-from helpers.memory.meta_cuda.values import Doubt, Values, run_on_cpu
+from helpers.memory.meta_cuda.values import Uncertainty, Values, run_on_cpu
 
 aten = torch.ops.aten
 _NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}  # type: ignore[attr-defined]
-_NO_BATCH = Doubt.NO_FLOATS | Doubt.NO_INTEGERS
+_NO_BATCH = Uncertainty.NO_FLOATS | Uncertainty.NO_INTEGERS
 
 
 class Runner:
-    """The operators of a step pass through here, from a dispatch mode.
+    """Runs each operator of a traced step. The `Tracker` passes them here.
 
     A tensor with data that meets meta tensors, such as a loss's class weights, is taken to be on
     the GPU, and is reported to `on_upload`.
@@ -47,7 +48,7 @@ class Runner:
         self.on_upload: Callable[[Tensor], None] = lambda _: None
         self._uploads: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
 
-    def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def __call__(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         name = op.overloadpacket.__name__
         tensors = tensor_arguments((*args, *kwargs.values()))
         target = kwargs.get("device")
@@ -90,7 +91,7 @@ class Runner:
             self.values.record(op, args, kwargs, result)
         return result
 
-    def _run(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def _run(self, op: OpOverload, name: str, args: Any, kwargs: Any) -> Any:
         # For these two only the mask's values matter, not those of the tensor that it selects from.
         if name == "index" and any(map(_is_mask, args[1])):
             indices: list[Any] = []
@@ -109,10 +110,10 @@ class Runner:
         selected = int(self._read(mask, "indexing with a mask").count_nonzero())
         return torch.empty(selected, dtype=dtype, device="meta")
 
-    def _run_on_values(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
-        doubt = Doubt.NONE
+    def _run_on_values(self, op: OpOverload, name: str, args: Any, kwargs: Any) -> Any:
+        uncertainty = Uncertainty.NONE
         for tensor in tensor_arguments((*args, *kwargs.values())):
-            doubt |= self.values.doubt(tensor)
+            uncertainty |= self.values.uncertainty(tensor)
         is_branch = name in ("equal", "allclose")
         args, kwargs = tree_map_only(
             Tensor, lambda tensor: self._read(tensor, f"`{name}`", is_branch), (args, kwargs)
@@ -124,18 +125,20 @@ class Runner:
                 f"`{name}` has no rule for shapes alone, and no CPU kernel. Replace it with plain "
                 "PyTorch for the prediction, or give it a rule with `torch.library.register_fake`"
             ) from None
-        return tree_map_only(Tensor, lambda t: self.values.adopt(without_data(t), t, doubt), result)
+        return tree_map_only(
+            Tensor, lambda t: self.values.adopt(without_data(t), t, uncertainty), result
+        )
 
     def _read(self, tensor: Tensor, what: str, is_branch: bool = False) -> Tensor:
         """Compute values that decide a shape or a branch, or refuse."""
         self.used_values = True
-        doubt = self.values.doubt(tensor)
-        if is_branch and doubt & _NO_BATCH == Doubt.NO_INTEGERS:
-            doubt &= ~Doubt.NO_INTEGERS
+        uncertainty = self.values.uncertainty(tensor)
+        if is_branch and uncertainty & _NO_BATCH == Uncertainty.NO_INTEGERS:
+            uncertainty &= ~Uncertainty.NO_INTEGERS
             self.note("mask", "Assumed: the batch's masks, which have no values, hold padding")
-        if doubt & ~Doubt.RANDOM:
-            raise PredictionError(f"{what} needs the data, {_why_unknown(doubt)}")
-        if doubt:
+        if uncertainty & ~Uncertainty.RANDOM:
+            raise PredictionError(f"{what} needs the data, {_why_unknown(uncertainty)}")
+        if uncertainty:
             self.note(
                 "random",
                 "Estimate: the step reads values that training decides, "
@@ -144,15 +147,16 @@ class Runner:
         return self.values.read(tensor)
 
     def _copy_to_host(self, tensor: Tensor) -> Tensor:
-        """What `.item()`, `.cpu()` or `.tolist()` gets. Most such values only go to a log."""
-        doubt = self.values.doubt(tensor)
+        """Return the values that `.item()`, `.cpu()` or `.tolist()` gets, or stand-ins for them."""
+        # Most such values only go to a log.
+        uncertainty = self.values.uncertainty(tensor)
         self.used_values = self.used_values or tensor.dim() > 0  # A list has a length to read.
         if tensor.dtype == torch.bool and tensor.numel() == 1:
             return self._read(tensor, "an `if` on a tensor", is_branch=True)
         if not tensor.is_floating_point():
-            if not doubt & ~Doubt.RANDOM:
+            if not uncertainty & ~Uncertainty.RANDOM:
                 return self._read(tensor, "`.item()`")
-            self.unread_integers.setdefault(current_line(), _why_unknown(doubt))
+            self.unread_integers.setdefault(current_line(), _why_unknown(uncertainty))
             return _filled(tensor, self.stand_in)
 
         if self.values.is_instant(tensor):
@@ -173,6 +177,7 @@ class Runner:
             self.notes[topic] = f"{sentence}, at {line}." if line else f"{sentence}."
 
     def _upload(self, tensor: Tensor) -> Tensor:
+        """Return the meta tensor that stands for a real tensor's copy on the GPU."""
         if tensor.is_meta:
             return tensor
         if tensor.requires_grad and torch.is_grad_enabled():
@@ -210,8 +215,8 @@ def _filled(tensor: Tensor, value: int) -> Tensor:
     return torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 
-def _why_unknown(doubt: Doubt) -> str:
-    if doubt & _NO_BATCH:
+def _why_unknown(uncertainty: Uncertainty) -> str:
+    if uncertainty & _NO_BATCH:
         return (
             "and the batch is on the meta device, where it has none. "
             "Pass a batch with real values; the model can stay on meta"

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 
 T = TypeVar("T")
@@ -81,12 +82,12 @@ def _signature(value: Any) -> Any:
 
 
 @cache
-def _has_aliases(op: Any) -> bool:
+def _has_aliases(op: OpOverload) -> bool:
     return op._schema.is_mutable or any(result.alias_info for result in op._schema.returns)
 
 
 @cache
-def _is_pointwise_in_place(op: Any) -> bool:
+def _is_pointwise_in_place(op: OpOverload) -> bool:
     return (
         torch.Tag.pointwise in op.tags
         and op.overloadpacket.__name__.endswith("_")
@@ -94,7 +95,7 @@ def _is_pointwise_in_place(op: Any) -> bool:
     )
 
 
-def run_on_shapes(op: Any, args: Any, kwargs: Any) -> Any:
+def run_on_shapes(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Run an operator on meta tensors, and remember the layouts of its results.
 
     Many shape rules are slow Python, and a model repeats the same shapes.

@@ -19,6 +19,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from helpers.memory.meta_cuda.shapes import tensor_arguments
@@ -32,7 +33,7 @@ _NEVER_COMPUTED = ("attention", "grouped_mm", "roi_", "deform_conv")
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-class Doubt(IntFlag):
+class Uncertainty(IntFlag):
     """Why values may differ from a real run's."""
 
     NONE = 0
@@ -64,7 +65,7 @@ class _View(NamedTuple):
 class _Recipe:
     """How to fill some storages: by calling `op`, or with `fill(window)` if there is none."""
 
-    doubt: Doubt
+    uncertainty: Uncertainty
     cost: int = 0
     fill: Callable[[Tensor], object] | None = None
     op: Any = None
@@ -74,39 +75,44 @@ class _Recipe:
     cached: list[Tensor] | None = None
 
 
-_NOTHING = _Recipe(Doubt.NONE)
+_NOTHING = _Recipe(Uncertainty.NONE)
 
 
 class Values:
-    """Recipes are kept by storage, so that views and in-place writes agree with each other."""
+    """Knows how to compute the values of each meta tensor, and how far they can be trusted.
+
+    Recipes are kept by storage, so that views and in-place writes agree with each other.
+    """
 
     def __init__(self) -> None:
         self._latest: WeakKeyDictionary[Any, tuple[_Recipe, int]] = WeakKeyDictionary()
 
-    def adopt(self, meta: Tensor, real: Tensor, doubt: Doubt = Doubt.NONE) -> Tensor:
+    def adopt(
+        self, meta: Tensor, real: Tensor, uncertainty: Uncertainty = Uncertainty.NONE
+    ) -> Tensor:
         """Give `meta` the values of `real`, which is not copied until they are needed."""
         source = real.detach()
-        return self._fill(meta, doubt, lambda window: window.copy_(source))
+        return self._fill(meta, uncertainty, lambda window: window.copy_(source))
 
     def adopt_input(self, meta: Tensor, given: Tensor) -> Tensor:
         if not given.is_meta:
             return self.adopt(meta, given)
         if given.is_floating_point() or given.is_complex():
-            return self._fill(meta, Doubt.NO_FLOATS, _fill_randomly)
-        return self._fill(meta, Doubt.NO_INTEGERS, _fill_as_padded_mask)
+            return self._fill(meta, Uncertainty.NO_FLOATS, _fill_randomly)
+        return self._fill(meta, Uncertainty.NO_INTEGERS, _fill_as_padded_mask)
 
     def assume(self, meta: Tensor, value: bool) -> Tensor:
-        return self._fill(meta, Doubt.NONE, lambda window: window.fill_(value))
+        return self._fill(meta, Uncertainty.NONE, lambda window: window.fill_(value))
 
-    def doubt(self, tensor: Tensor) -> Doubt:
-        return self._view(tensor).recipe.doubt if tensor.is_meta else Doubt.NONE
+    def uncertainty(self, tensor: Tensor) -> Uncertainty:
+        return self._view(tensor).recipe.uncertainty if tensor.is_meta else Uncertainty.NONE
 
     def is_instant(self, tensor: Tensor) -> bool:
         """Whether the exact values are known, and take only milliseconds to compute."""
         recipe = self._view(tensor).recipe
-        return not recipe.doubt and recipe.cost <= _COMPUTED_LAYERS // 10
+        return not recipe.uncertainty and recipe.cost <= _COMPUTED_LAYERS // 10
 
-    def record(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def record(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
         """Note how `op` made its results, and what it wrote in place."""
         name = op.overloadpacket.__name__
         tensors = tensor_arguments((*args, *kwargs.values()))
@@ -130,15 +136,15 @@ class Values:
         recipe = _plan(op, name, args, outputs[0][1], list(views.values()))
         if recipe.op is not None:
             recipe.arguments = (
-                _freeze(args, views),
-                {k: _freeze(v, views) for k, v in kwargs.items()},
+                _tensors_to_views(args, views),
+                {k: _tensors_to_views(v, views) for k, v in kwargs.items()},
             )
         for index, (place, tensor) in enumerate(outputs):
             recipe.outputs.append((place, _view_of(tensor, _NOTHING, index)))
             self._latest[tensor.untyped_storage()] = recipe, index
 
     def read(self, tensor: Tensor) -> Tensor:
-        """Compute a tensor's values. Check `doubt` first: this does not refuse a large one."""
+        """Compute a tensor's values. Check `uncertainty` first: this has no limit on size."""
         if not tensor.is_meta:
             return tensor
         view = self._view(tensor)
@@ -148,13 +154,15 @@ class Values:
         storage = tensor.untyped_storage()
         if storage not in self._latest:  # A weight that was made on meta, for example.
             whole = tensor.dim() <= 1 and tensor.is_floating_point()  # A scale, or a variance.
-            self._fill(tensor, Doubt.RANDOM, _fill_with_ones if whole else _fill_randomly)
+            self._fill(tensor, Uncertainty.RANDOM, _fill_with_ones if whole else _fill_randomly)
         return _view_of(tensor, *self._latest[storage])
 
-    def _fill(self, meta: Tensor, doubt: Doubt, fill: Callable[[Tensor], object]) -> Tensor:
+    def _fill(
+        self, meta: Tensor, uncertainty: Uncertainty, fill: Callable[[Tensor], object]
+    ) -> Tensor:
         if meta.numel() > _MOST_ELEMENTS:
-            doubt |= Doubt.TOO_LARGE
-        recipe = _Recipe(doubt, fill=fill, outputs=[(None, _view_of(meta, _NOTHING, 0))])
+            uncertainty |= Uncertainty.TOO_LARGE
+        recipe = _Recipe(uncertainty, fill=fill, outputs=[(None, _view_of(meta, _NOTHING, 0))])
         self._latest[meta.untyped_storage()] = recipe, 0
         return meta
 
@@ -165,7 +173,7 @@ def _view_of(tensor: Tensor, recipe: _Recipe, index: int) -> _View:
 
 
 @cache
-def _written_arguments(op: Any) -> list[tuple[int, str]]:
+def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
     arguments = enumerate(op._schema.arguments)
     return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
 
@@ -176,22 +184,22 @@ def _ignores_first_argument(name: str, first: Tensor) -> bool:
     return name.startswith("new_") or name.endswith("_like")
 
 
-def _freeze(value: Any, views: dict[int, _View]) -> Any:
+def _tensors_to_views(value: Any, views: dict[int, _View]) -> Any:
     if isinstance(value, Tensor):
         return views[id(value)] if value.is_meta else value.detach()
     if isinstance(value, list | tuple):
-        return [_freeze(item, views) for item in value]
+        return [_tensors_to_views(item, views) for item in value]
     return value
 
 
-def _plan(op: Any, name: str, args: Any, output: Tensor, inputs: list[_View]) -> _Recipe:
+def _plan(op: OpOverload, name: str, args: Any, output: Tensor, inputs: list[_View]) -> _Recipe:
     """Decide whether an operator will be computed, or random numbers will stand in for it.
 
     This depends on shapes alone, so a checkpointed block decides the same when it runs again.
     """
-    doubt, cost, elements = 0, 0, output.numel()
+    uncertainty, cost, elements = 0, 0, output.numel()
     for view in inputs:
-        doubt, cost = doubt | int(view.recipe.doubt), max(cost, view.recipe.cost)
+        uncertainty, cost = uncertainty | int(view.recipe.uncertainty), max(cost, view.recipe.cost)
     if name in _PRODUCTS or name in ("convolution", "embedding"):
         if name == "embedding":
             cost += args[0].numel()
@@ -199,19 +207,21 @@ def _plan(op: Any, name: str, args: Any, output: Tensor, inputs: list[_View]) ->
             cost += elements * math.prod(args[1].shape[1:])
         else:
             cost += elements * args[_PRODUCTS[name]].size(-1)
-        skip = cost > _COMPUTED_LAYERS or bool(doubt & (Doubt.RANDOM | Doubt.TOO_LARGE))
+        skip = cost > _COMPUTED_LAYERS or bool(
+            uncertainty & (Uncertainty.RANDOM | Uncertainty.TOO_LARGE)
+        )
     else:
         cost += 10 * elements
         skip = _is_never_computed(name)
     if skip:
-        doubt, cost = doubt & Doubt.NO_FLOATS | Doubt.RANDOM, 10 * elements
+        uncertainty, cost = uncertainty & Uncertainty.NO_FLOATS | Uncertainty.RANDOM, 10 * elements
     elif torch.Tag.nondeterministic_seeded in op.tags:
-        doubt |= Doubt.RANDOM
+        uncertainty |= Uncertainty.RANDOM
     if elements > _MOST_ELEMENTS or cost > _MOST_COST:
-        doubt |= Doubt.TOO_LARGE
+        uncertainty |= Uncertainty.TOO_LARGE
     if skip:
-        return _Recipe(Doubt(doubt), cost, _fill_randomly)
-    return _Recipe(Doubt(doubt), cost, op=op, inputs=inputs)
+        return _Recipe(Uncertainty(uncertainty), cost, _fill_randomly)
+    return _Recipe(Uncertainty(uncertainty), cost, op=op, inputs=inputs)
 
 
 @cache
@@ -229,7 +239,10 @@ def _fill_with_ones(window: Tensor) -> None:
 
 
 def _fill_as_padded_mask(window: Tensor) -> None:
-    """Ones, and a zero at the end. They are valid as ids too, and padding takes more memory."""
+    """Fill with ones, and a zero at the end, like an attention mask with padding.
+
+    These are valid as ids too, and a padded batch is the one that takes more memory.
+    """
     window.fill_(1)
     if window.numel() > 1:
         window[(-1,) * window.dim()] = 0
@@ -279,7 +292,7 @@ def _run(recipe: _Recipe, done: dict[_Recipe, list[Tensor]]) -> list[Tensor]:
         written = {place: i for i, (place, _) in enumerate(recipe.outputs) if place is not None}
         places = iter(range(2**31))
 
-        def thaw(value: Any) -> Any:
+        def views_to_tensors(value: Any) -> Any:
             if isinstance(value, Tensor):
                 next(places)
             elif isinstance(value, _View):
@@ -289,11 +302,11 @@ def _run(recipe: _Recipe, done: dict[_Recipe, list[Tensor]]) -> list[Tensor]:
                     flat = flats[written[place]] = flat.clone()
                 return value.window(flat)
             elif isinstance(value, list):
-                return [thaw(item) for item in value]
+                return [views_to_tensors(item) for item in value]
             return value
 
-        args, kwargs = thaw(recipe.arguments[0]), recipe.arguments[1]
-        kwargs = {keyword: thaw(value) for keyword, value in kwargs.items()}
+        args, kwargs = views_to_tensors(recipe.arguments[0]), recipe.arguments[1]
+        kwargs = {keyword: views_to_tensors(value) for keyword, value in kwargs.items()}
         results = tensor_arguments([run_on_cpu(recipe.op, args, kwargs)])
     for (place, _), window, result in zip(recipe.outputs, windows, results, strict=False):
         if place is None and window.shape == result.shape:  # CPU kernels omit some statistics.
@@ -301,7 +314,7 @@ def _run(recipe: _Recipe, done: dict[_Recipe, list[Tensor]]) -> list[Tensor]:
     return flats
 
 
-def run_on_cpu(op: Any, args: Any, kwargs: Any) -> Any:
+def run_on_cpu(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Call `op` on real tensors, with halves widened, since many CPU kernels lack them."""
     if "device" in kwargs:
         kwargs = {**kwargs, "device": torch.device("cpu")}
@@ -316,7 +329,8 @@ def run_on_cpu(op: Any, args: Any, kwargs: Any) -> Any:
 
 @contextmanager
 def _seeded(description: str) -> Iterator[None]:
-    """The same operator draws the same numbers in each step, and in a checkpoint's second run."""
+    """Seed PyTorch's generator from `description`, for this block only."""
+    # The same operator draws the same numbers in each step, and in a checkpoint's second run.
     state = torch.get_rng_state()
     torch.default_generator.manual_seed(zlib.crc32(description.encode()))
     try:

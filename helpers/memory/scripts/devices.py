@@ -5,6 +5,7 @@ the CPU, which costs the GPU nothing. The tracker calls those tensors "on the ho
 """
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -27,7 +28,7 @@ _CPU = torch.device("cpu")
 
 
 class ScriptDevices(MetaAsCuda):
-    """Here "cpu" means the CPU, since a script is told that it has GPUs.
+    """`MetaAsCuda` for a whole script. Here "cpu" means the CPU, as the script sees GPUs.
 
     Attributes:
         before_upload: May replace a tensor on its way to the GPU.
@@ -39,7 +40,10 @@ class ScriptDevices(MetaAsCuda):
         self._handlers |= {Tensor.data.__set__: self._set_data, Tensor.copy_: self._copy}  # type: ignore[attr-defined]
 
     def install(self, patches: Patches) -> None:
-        """Call it inside `meta_as_cuda`."""
+        """Patch how weights are made, and what tensors say of their device.
+
+        Call it inside `meta_as_cuda`.
+        """
         patches.wrap(nn.Module, "register_parameter", self._register_parameter)
         on_gpu: Any = vars(Tensor)["device"].fget
         patches.set(Tensor, "device", property(lambda t: self._device(t, on_gpu)))
@@ -49,7 +53,7 @@ class ScriptDevices(MetaAsCuda):
         is_meta = property(lambda weight: is_internal(sys._getframe(1)) and truth.__get__(weight))
         patches.set(nn.Parameter, "is_meta", is_meta)
 
-    def on_host(self, make: Any) -> Any:
+    def on_host(self, make: Callable[[], Any]) -> Any:
         return self._tracker.make_on_host(make, tree_leaves)
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,7 +88,9 @@ class ScriptDevices(MetaAsCuda):
         device, *rest = func(*(META if type(arg) is int else arg for arg in args), **kwargs)
         return META if device and device.type == "cuda" else device, *rest
 
-    def _upload(self, move: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _upload(
+        self, move: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
         moved = move(self.before_upload(tensor), *args, **kwargs)
         if not tensor.is_meta:
             self._tracker.count(moved, "inputs")
@@ -133,7 +139,9 @@ class ScriptDevices(MetaAsCuda):
         is_real = tensor.is_meta and not data.is_meta
         func(tensor, self.on_host(partial(without_data, data)) if is_real else data)
 
-    def _register_parameter(self, stock: Any, module: nn.Module, name: str, weight: Any) -> None:
+    def _register_parameter(
+        self, stock: Callable[..., Any], module: nn.Module, name: str, weight: Any
+    ) -> None:
         """Drop a weight's data. `torch.empty` has not touched its pages, so it took no memory."""
         if type(weight) is nn.Parameter and not weight.is_meta:
             if "_without_data" not in vars(weight):  # Two modules may share it.

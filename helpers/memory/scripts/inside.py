@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
@@ -164,8 +165,10 @@ class TracedScript:
         stock(optimizer, *args, **kw)
         if not isinstance(optimizer, ZeroRedundancyOptimizer):  # It makes one for its share.
             self._optimizers.append(optimizer)
-            if (variant := self._first_variant).uploads_of and variant.batch_size:
-                self._mode.before_upload = partial(_resize, variant.uploads_of, variant.batch_size)
+            if (variant := self._first_variant).resize_uploads_from and variant.batch_size:
+                self._mode.before_upload = partial(
+                    _resize, variant.resize_uploads_from, variant.batch_size
+                )
             follow_optimizer(
                 optimizer, Strategy(StepOptions(), nn.Module(), self._tracker), self._runner
             )
@@ -239,14 +242,18 @@ class TracedScript:
             raise PredictionError("it calls backward again and again, and steps no optimizer")
         self._send(f"\rstep {step} of {self._steps}, batch {self._backwards[step]}")
 
-    def _run_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """End here after the last step. An exception would run the script's `finally` blocks."""
+    def _run_operator(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Run one operator or, after the last step, report the trace and end the process."""
+        # Stopping with an exception would run the script's `finally` blocks.
         if self._tracker.step > self._steps:
             self._finish()
         return self._runner(op, args, kwargs)
 
     def _begin_training(self) -> Variant:
-        """Go on with a variant. Where forks are safe, the parent stays here and waits for more."""
+        """Start to trace a variant, and return it.
+
+        Where forks are safe, each variant runs in a fork, and the parent waits here for the next.
+        """
         gc.collect()
         is_zero = self._wrappers.name == "zero1"
         self._weights = summary.find_weights(self._tracker, self._optimizers, is_zero)
@@ -269,6 +276,7 @@ class TracedScript:
         return variant
 
     def _finish(self) -> NoReturn:
+        """Send the trace and the facts about the script to the caller, and end the process."""
         tracker, wrappers = self._tracker, self._wrappers
         steps = {event.step for event in tracker.usage.events if event.phase == "backward"}
         if not tracker.optimizers or max(steps, default=0) < STEADY_STEP:

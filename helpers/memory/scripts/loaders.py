@@ -42,6 +42,7 @@ def read_in_this_process(loader: DataLoader[Any], **changes: Any) -> Iterator[An
 
 
 def survey(loader: DataLoader[Any]) -> Survey:
+    """Read a loader's first samples, to find the largest and the batch size."""
     batches: list[list[Any]] = []
     samples: list[Any] = []
     sizes: list[int] = []
@@ -76,6 +77,7 @@ def survey(loader: DataLoader[Any]) -> Survey:
 
 
 def make_batch(loader: DataLoader[Any], found: Survey, size: int) -> Any:
+    """Collate a batch of `size` from the surveyed samples, starting with the largest."""
     # A `collate_fn` may change its samples. `deepcopy` would copy all that a tensor is a view of.
     fresh = partial(map_tensors, Tensor.clone)
     if loader.batch_sampler is None:  # Each sample is a whole batch already.

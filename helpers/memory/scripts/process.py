@@ -38,9 +38,8 @@ class Variant:
     """What to change in the script's training. The default is nothing."""
 
     batch_size: int | None = None  # As the script types it.
-    uploads_of: int | None = (
-        None  # With no DataLoader: resize what goes to the GPU with these rows.
-    )
+    # With no DataLoader, each tensor that goes to the GPU with this many rows is resized.
+    resize_uploads_from: int | None = None
     keeps_gradients: bool = False  # As in any batch but the first of an accumulation.
     adds_amp: bool = False
     sharding: TrainingStep | None = None  # In place of the script's DDP.
@@ -70,7 +69,7 @@ class ScriptProcess(contextlib.ExitStack):
         self._child: subprocess.Popen[bytes] | None = None
 
     def trace(self, variant: Variant) -> Traced:
-        if variant.uploads_of:  # The waiting process has uploaded its first batch already.
+        if variant.resize_uploads_from:  # The waiting process has uploaded its first batch already.
             self.close()
         child = self._child or self._start()
         assert child.stdin and child.stdout
@@ -82,7 +81,7 @@ class ScriptProcess(contextlib.ExitStack):
         except (EOFError, OSError, pickle.UnpicklingError):
             message = PredictionError("the script's process died. Memory may have run out.")
         self.output = self.output or (self._scratch / "output").read_text("utf-8", "replace")
-        if not (FORKS and isinstance(message, Traced)) or variant.uploads_of:
+        if not (FORKS and isinstance(message, Traced)) or variant.resize_uploads_from:
             self.close()
         if isinstance(message, PredictionError):
             message.add_note(f"The script's output:\n{self.output}")

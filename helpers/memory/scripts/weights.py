@@ -27,6 +27,8 @@ _NOT_FOLLOWED = "quantization_config load_in_4bit load_in_8bit gguf_file use_ker
 def load_only_shapes(
     patches: Patches, mode: ScriptDevices, runner: Runner, devices: int, say: Callable[[str], None]
 ) -> None:
+    """Patch the ways to load weights so that they hold no data, and announce large downloads."""
+
     def announce(nbytes: int | None) -> None:
         if nbytes and nbytes >= _LARGE:
             say(f"The script is about to download {nbytes / 10**9:.1f} GB. Ctrl-C stops it.")

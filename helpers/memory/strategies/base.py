@@ -27,7 +27,9 @@ class StepOptions:
 
 
 class Strategy:
-    """One GPU. A subclass overrides the methods that it needs; they are called in this order.
+    """Training on one GPU, and the base class of the other strategies.
+
+    A subclass overrides the methods that it needs. They are called in the order below.
 
     `model` is a copy on the meta device, which a strategy may change freely. Each meta tensor
     that it makes is counted until it is released, and `tracker.count(tensors, kind)` names it.
@@ -51,7 +53,7 @@ class Strategy:
         """Add hooks and long-lived buffers, as the wrapper's constructor would."""
 
     def before_batch(self, syncs: bool) -> None:
-        """`syncs` is true for the last batch of an accumulation, and always under `loop=`."""
+        """Called before each batch. `syncs` is true for a step's last, and always under `loop=`."""
 
     def after_backward(self, syncs: bool) -> None:
         """Called when `backward()` returns."""

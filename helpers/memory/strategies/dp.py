@@ -22,7 +22,8 @@ class DataParallel(Strategy):
             self.model.register_forward_hook(lambda _, __, out: map_tensors(self._gather, out))
 
     def after_backward(self, syncs: bool) -> None:
-        """The replicas' gradients are added into new tensors, while device 0's own still exist."""
+        """Allocate the sums of the replicas' gradients."""
+        # The replicas' gradients are added into new tensors, while device 0's own still exist.
         if self.step.devices == 1:
             return
         trained = [p for p in self.model.parameters() if p.grad is not None]
@@ -59,7 +60,8 @@ class DataParallel(Strategy):
         return gathered
 
     def _before_backward(self, _: Tensor) -> None:
-        """A replica's gradients are new tensors, even if earlier batches left some in `.grad`."""
+        """Set earlier batches' gradients aside, once in each backward pass."""
+        # A replica's gradients are new tensors, even if earlier batches left some in `.grad`.
         if self._backward_began:
             return
         self._backward_began = True

@@ -59,7 +59,8 @@ class FullyShard(Strategy):
         self.last_sent: Tensor | None = None
 
     def _shard(self, whole: nn.Parameter) -> nn.Parameter:
-        """The first dimension is padded to a multiple of the number of devices, and then split."""
+        """Return this rank's part of a parameter."""
+        # The first dimension is padded to a multiple of the number of devices, and then split.
         if whole.dim() == 0:
             name = next(name for name, p in self.model.named_parameters() if p is whole)
             raise ValueError(f"fully_shard refuses `{name}`, a scalar. Give it the shape (1,).")
@@ -166,7 +167,8 @@ class FullyShard(Strategy):
                 shard.grad = gradient.view_as(shard).to(shard.dtype)
 
     def after_backward(self, syncs: bool) -> None:
-        """Units whose inputs need no gradient, such as the root, are reduced last."""
+        """Reduce the units that are still waiting, and reset all for the next pass."""
+        # Units whose inputs need no gradient, such as the root, are reduced last.
         for unit in [self.units[-1], *self.units[:-1]]:
             if unit.state != "reduced":
                 self._after_unit_backward(unit)

@@ -20,9 +20,16 @@ def unit_names(model: nn.Module, units: Any = None) -> list[str]:
     if units is None:
         names = [name for name in _repeated_blocks(model) if not _tied_weight(model, name)]
     else:
-        is_one = isinstance(units, str) or (isinstance(units, nn.Module) and not _is_list(units))
-        wishes = [units] if is_one or not isinstance(units, Iterable) else list(units)
-        chosen = {name for wish in wishes if wish is not model for name in _find(modules, wish)}
+        is_one = isinstance(units, str) or (
+            isinstance(units, nn.Module) and not _has_no_forward(units)
+        )
+        selectors = [units] if is_one or not isinstance(units, Iterable) else list(units)
+        chosen = {
+            name
+            for selector in selectors
+            if selector is not model
+            for name in _find(modules, selector)
+        }
         names = [name for name in modules if name in chosen]
         for name in names:
             _check_unit(model, name)
@@ -45,33 +52,36 @@ def describe_units(model: nn.Module, names: list[str]) -> str:
     return f"{', '.join(parts)}, and the root"
 
 
-def _is_list(module: nn.Module) -> bool:
-    """A container with no forward pass cannot be a unit: nothing would gather its weights."""
+def _has_no_forward(module: nn.Module) -> bool:
+    """Return whether a module has no `forward`, as a `ModuleList` has none."""
+    # A container with no forward pass cannot be a unit: nothing would gather its weights.
     return type(module).forward is nn.Module.forward
 
 
-def _find(modules: dict[str, nn.Module], wish: Any) -> list[str]:
-    if isinstance(wish, type):
-        found = [name for name, module in modules.items() if isinstance(module, wish)]
-    elif isinstance(wish, nn.Module):
-        found = [name for name, module in modules.items() if module is wish]
-    elif isinstance(wish, str):
+def _find(modules: dict[str, nn.Module], selector: Any) -> list[str]:
+    if isinstance(selector, type):
+        found = [name for name, module in modules.items() if isinstance(module, selector)]
+    elif isinstance(selector, nn.Module):
+        found = [name for name, module in modules.items() if module is selector]
+    elif isinstance(selector, str):
         found = [
             name
             for name, module in modules.items()
-            if type(module).__name__ == wish
-            or (fnmatchcase(name, wish) and name.count(".") == wish.count("."))
+            if type(module).__name__ == selector
+            or (fnmatchcase(name, selector) and name.count(".") == selector.count("."))
         ]
     else:
-        raise TypeError(f"units takes modules, their classes or their names, and not {wish!r}")
+        raise TypeError(f"units takes modules, their classes or their names, and not {selector!r}")
     if not found:
-        what = f"this {type(wish).__name__}" if isinstance(wish, nn.Module) else repr(wish)
+        what = (
+            f"this {type(selector).__name__}" if isinstance(selector, nn.Module) else repr(selector)
+        )
         raise ValueError(f"units: {what} is not in the model. See model.named_modules().")
     return found
 
 
 def _check_unit(model: nn.Module, name: str) -> None:
-    if _is_list(model.get_submodule(name)):
+    if _has_no_forward(model.get_submodule(name)):
         raise ValueError(f"units: `{name}` has no forward pass. For its modules, write '{name}.*'.")
     if tied := _tied_weight(model, name):
         raise ValueError(
@@ -111,7 +121,7 @@ def _repeated_blocks(model: nn.Module) -> list[str]:
         for prefix, parent in model.named_modules()
         if isinstance(parent, _CONTAINERS)
         for name, child in parent.named_children()
-        if not _is_list(child) and any(True for _ in child.parameters())
+        if not _has_no_forward(child) and any(True for _ in child.parameters())
     }
     counts = Counter(type(child) for child in members.values())
     repeated = {name: child for name, child in members.items() if counts[type(child)] > 1}

@@ -28,7 +28,8 @@ def product(timeline: Timeline, *args: Any) -> None:
 
 
 def _has_dense_rows_or_columns(matrix: Layout) -> bool:
-    """cuBLAS takes no other layout, so PyTorch copies such a factor first."""
+    """Return whether cuBLAS can read this matrix as it is."""
+    # cuBLAS takes no other layout, so PyTorch copies such a factor first.
     if len(matrix.shape) < 2:
         return True
     (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride[-2:]

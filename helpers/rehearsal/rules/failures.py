@@ -21,6 +21,7 @@ _MOST_LINES = 6
 
 
 def about_failure(run: Run) -> list[Finding]:
+    """Report the run's hang or crash, and those that real GPUs or a whole epoch would bring."""
     if run.hang:
         return [_hang(run.hang)]
     predicted = _same_gpu(run) + _cpu_tensors(run)
@@ -38,6 +39,7 @@ def _hang(error: CollectiveError) -> Finding:
 
 
 def _known_crash(log: Log, crash: events.Crashed) -> list[Finding]:
+    """Return the specific finding for a crash that has one, such as unused parameters."""
     if "Expected to have finished reduction" in crash.text and log.of(events.Backward):
         return rules.unused_parameters(log.of(events.Backward)[-1].unused, line=crash.line)
     if "Expected more than 1 value per channel" in crash.text and crash.pending.norms:
@@ -68,7 +70,8 @@ def _crash(run: Run, log: Log, crash: events.Crashed) -> Finding:
 
 
 def _shortened(text: str) -> str:
-    """A DataLoader worker's error holds a whole traceback, whose last line is the error."""
+    """Cut an error's text down to a few lines."""
+    # A DataLoader worker's error holds a whole traceback, whose last line is the error.
     lines = re.sub(r"\x1b\[\d*m", "", text).strip().splitlines()  # Without a terminal's colours.
     if "Original Traceback" in text:
         return f"{lines[0]} {lines[-1]}"
@@ -98,7 +101,11 @@ def _advice(crash: events.Crashed) -> str:
 
 
 def _same_gpu(run: Run) -> list[Finding]:
-    """FSDP moves a model to its rank's GPU itself, and Slurm can give each task its own GPU 0."""
+    """Report ranks that put their model on the same GPU.
+
+    FSDP and Slurm are left out: FSDP moves a model to its rank's GPU itself, and Slurm can give
+    each task its own GPU 0.
+    """
     ranks = run.ranks()
     firsts = [main_forward(b) for log in ranks for b in log.of(events.Backward)[:1] if b.forwards]
     places = [f.places[0] for f in firsts if len(f.places) == 1 and f.strategy != "fsdp"]
@@ -142,6 +149,7 @@ def about_changed_files(files: list[str]) -> list[Finding]:
 
 
 def _uneven_loaders(run: Run) -> list[Finding]:
+    """Report the hang that follows when the ranks' loaders have different lengths."""
     ranks = run.ranks()
     if run.noticed("join") or len(ranks) < 2:
         return []
@@ -166,7 +174,8 @@ def _uneven_loaders(run: Run) -> list[Finding]:
 
 
 def _length(log: Log, epoch: events.Epoch) -> int | None:
-    """A stream's length is known only if it was read to its end."""
+    """Return the number of batches in an epoch, or None if that is unknown."""
+    # A stream's length is known only if it was read to its end.
     passes = [other for other in log.of(events.Epoch) if other.dataset == epoch.dataset]
     whole = log.whole_epoch(passes) if epoch.source == "stream" else None
     return whole.batches if whole else epoch.length
@@ -181,7 +190,8 @@ def _is_distributed(log: Log) -> bool:
 
 
 def _skipped_batches(run: Run) -> list[Finding]:
-    """Cutting an epoch at a number of steps hides the hang that a skipped batch ends in."""
+    """Report a rank that skipped a batch which the others trained on."""
+    # Cutting an epoch at a number of steps hides the hang that a skipped batch ends in.
     ranks = run.ranks()
     if run.noticed("join") or not first_epochs(ranks) or not _is_distributed(ranks[0]):
         return []

@@ -10,6 +10,7 @@ from helpers.rehearsal.run import Log, Run
 
 
 def about_files(run: Run) -> list[Finding]:
+    """Report a file that several ranks write."""
     writers: dict[Path, dict[int, str | None]] = {}
     for rank, log in enumerate(run.ranks()):
         for wrote in log.of(events.Wrote):
@@ -33,6 +34,7 @@ def about_files(run: Run) -> list[Finding]:
 
 
 def about_the_loop(run: Run, sizes: Sizes) -> list[Finding]:
+    """Report mistakes in how rank 0 clears, clips and accumulates, and in its model's mode."""
     log = run.ranks()[0]
     found = _not_cleared(log) + _discarded(log, sizes) + _clipped_while_scaled(log)
     found += _in_eval_mode(log) + _updated_twice(log) + _not_frozen(log)

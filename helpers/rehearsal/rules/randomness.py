@@ -38,6 +38,7 @@ class _Seen:
 
 
 def about_randomness(run: Run, sizes: Sizes | None) -> list[Finding]:
+    """Report repeated random numbers: at most one finding for the loader, and one for the step."""
     ranks = run.ranks()
     in_steps = _group([s for n, log in enumerate(ranks) for s in _step_draws(n, log)])
     in_loaders = _group([s for n, log in enumerate(ranks) for s in _loader_draws(n, log)])
@@ -125,7 +126,7 @@ def _in_loaders(sites: list[list[_Seen]]) -> Iterator[Finding]:
             fix = _FIX_OWN_GENERATOR
         else:
             fix = "In worker_init_fn, seed from get_worker_info().seed, and not from a constant."
-        # Generators that start alike soon part if the batches differ in size.
+        # Generators with one seed soon differ if the batches differ in size, and few draws repeat.
         severity = "note" if 10 * distinct > 9 * len(draws) else None
         yield finding("same-randomness", problem, fix, line=draws[0].line, severity=severity)
 

@@ -57,6 +57,7 @@ def seen_by_each_rank(ranks: list[Log], dataset: int = 0) -> list[Sequence[Hasha
 
 
 def about_samples(run: Run) -> list[Finding]:
+    """Report shared or padded samples, a repeated order, and a score from one rank's share."""
     ranks = run.ranks()
     found = _same_samples(ranks) or _same_in_workers(ranks[0])
     found += _same_order(ranks) + _partial_score(ranks)
@@ -89,7 +90,7 @@ def _same_samples(ranks: list[Log]) -> list[Finding]:
 
 
 def _why_samplers_overlap(epochs: Sequence[events.Epoch]) -> str:
-    """For a script that does use DistributedSampler. Empty for any other."""
+    """Return the fix for ranks whose DistributedSamplers overlap, or "" if they use none."""
     if not (samplers := [epoch.sampler for epoch in epochs if epoch.sampler]):
         return ""
     if len({sampler["rank"] for sampler in samplers}) < len(samplers):
@@ -216,6 +217,7 @@ def is_score_combined(ranks: list[Log]) -> bool:
 
 
 def _is_a_share(epoch: events.Epoch, others: list[Log]) -> bool:
+    """Return whether rank 0 read only a part of the data set in this epoch."""
     if epoch.indices is None:
         return False
     if epoch.shared_out:

@@ -14,6 +14,8 @@ from helpers.rehearsal.run import Log, Run
 
 @dataclass(frozen=True)
 class Sizes:
+    """The batch sizes and the accumulation that a run really had."""
+
     strategy: str  # "ddp", "dp", "fsdp", or "" for none of PyTorch's wrappers.
     devices: int
     shares: list[int]  # Of a full batch, for each device that gets samples.
@@ -30,7 +32,7 @@ class Sizes:
 
 
 def measure(run: Run) -> Sizes | None:
-    """Return None unless every rank has got as far as a backward pass."""
+    """Work out a run's sizes. Return None unless every rank got as far as a backward pass."""
     ranks = run.ranks()
     if not ranks or not all(log.of(events.Backward) for log in ranks):
         return None
@@ -113,6 +115,7 @@ def _fetched_in_each_step(log: Log) -> list[list[events.Batch]]:
 
 
 def _batches_per_step(log: Log) -> int:
+    """Count the batches that usually go into one optimizer step."""
     batches, backwards = _fetched_in_each_step(log), backwards_of_each_step(log)
     # A loader that reads ahead moves a batch into the step before. Backward passes are then the
     # better count. They are not if a batch has several, as in a GAN, or several batches share one.
@@ -122,6 +125,7 @@ def _batches_per_step(log: Log) -> int:
 
 
 def _batch_and_accumulation(log: Log, from_loader: bool) -> tuple[int, int]:
+    """Return one rank's per-device batch, and the number of such batches in a step."""
     passes = usual(map(len, backwards_of_each_step(log)))
     firsts = [main_forward(backward) for backward in log.of(events.Backward) if backward.forwards]
     into_model = usual(forward.size for forward in firsts if forward.size)
@@ -147,6 +151,7 @@ def _steps_per_epoch(log: Log, epoch: events.Epoch) -> int | None:
 
 
 def _count_tokens(ranks: list[Log]) -> tuple[int | None, float | None]:
+    """Return the mean number of real tokens in a full step, and the fraction that is padding."""
     steps = list(zip(*map(backwards_of_each_step, ranks), strict=False))
     passes = usual(len(step[0]) for step in steps)
     full = [[*itertools.chain(*step)] for step in steps if len(step[0]) == passes]
@@ -202,6 +207,7 @@ def _norms(ranks: list[Log]) -> list[rules.BatchNorm]:
 
 
 def about_sizes(run: Run, sizes: Sizes) -> list[Finding]:
+    """Report BatchNorm layers that see too few samples, and devices that get none."""
     shares, line = sizes.shares, sizes.line
     # A layer can see more than the batch, such as each frame of a video.
     small = [norm for norm in sizes.norms if norm.samples < rules.FEW_SAMPLES]

@@ -15,6 +15,7 @@ from helpers.rehearsal.run import Run
 def list_unchecked(
     run: Run, sizes: Sizes | None, of_comparisons: list[tuple[str, str]]
 ) -> list[str]:
+    """List what the run did not show, with the reasons. The comparisons add their own entries."""
     entries = [*_about_the_run(run, sizes), *of_comparisons]
     if run.steps() and not (run.stopped_early or run.hang or run.crash()):
         entries += _about_code_that_did_not_run(run)
@@ -121,7 +122,7 @@ def _about_the_data(run: Run, sizes: Sizes) -> Iterator[tuple[str, str]]:
         yield "The rest of the stream", why
     if len(ranks) > 1 and not can_be_compared(ranks):
         yield "Shared samples", "the data set did not give the same sample twice for an index"
-    went_on = not (run.stopped_early or run.hang or run.crash())
-    if went_on and any(len(epochs) == 1 for epochs in ranks[0].trained_epochs()):
+    ran_to_the_end = not (run.stopped_early or run.hang or run.crash())
+    if ran_to_the_end and any(len(epochs) == 1 for epochs in ranks[0].trained_epochs()):
         why = "only one pass over the data set was seen, so epochs could not be compared"
         yield "The next epoch's order", why

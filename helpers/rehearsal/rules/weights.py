@@ -11,7 +11,7 @@ from helpers.rehearsal.run import Run
 
 # A layer that starts at zero, as in LoRA or ControlNet, holds back the gradient of the layers
 # before it for a step. A chain of them does so for several.
-_STEPS_TO_WAKE = 5
+_STEPS_UNTIL_ALL_GET_GRADIENTS = 5
 
 
 def steps_side_by_side(run: Run) -> list[tuple[int, tuple[events.Step, ...]]]:
@@ -25,6 +25,7 @@ def steps_side_by_side(run: Run) -> list[tuple[int, tuple[events.Step, ...]]]:
 
 
 def differing_weights(steps: tuple[events.Step, ...]) -> list[str]:
+    """Name the trained, unsharded weights that differ between the ranks after this step."""
     digests: dict[str, set[int]] = {}
     for step in steps:
         for weight in step.weights:
@@ -47,7 +48,8 @@ def unequal_plateau_metrics(run: Run) -> tuple[events.Plateau, ...]:
 
 
 def _schedules_out_of_step(run: Run) -> Sequence[events.Step | events.Plateau]:
-    """A schedule that is flat for many epochs shows no difference in the learning rates yet."""
+    """Return the events that show a scheduler stepping on only some ranks, if there are any."""
+    # A schedule that is flat for many epochs shows no difference in the learning rates yet.
     idle = [log for log in run.ranks() if not log.of(events.Plateau)]
     if run.of(events.Plateau) and any(log.has_ended() for log in idle) and not run.crash():
         return run.of(events.Plateau)
@@ -58,6 +60,7 @@ def _schedules_out_of_step(run: Run) -> Sequence[events.Step | events.Plateau]:
 
 
 def about_divergence(run: Run) -> list[Finding]:
+    """Report the first sign that the ranks' learning rates or weights differ."""
     if plateau := unequal_plateau_metrics(run):
         problem = (
             "ReduceLROnPlateau gets a different metric on each rank. So the ranks will lower their "
@@ -99,7 +102,7 @@ def _rates_diverge(problem: str, fix: str, line: str | None) -> Finding:
 
 
 def _why_they_differ(run: Run, number: int, differing: list[events.Weight]) -> str:
-    """Name a cause only if it was seen."""
+    """Return the fix for weights that differ. It names a cause only if that was seen."""
     log = run.ranks()[0]
     step = backwards_of_each_step(log)[:number][-1]
     wrapped = [f for backward in step for f in backward.forwards if f.strategy == "ddp"]
@@ -122,7 +125,8 @@ def _why_they_differ(run: Run, number: int, differing: list[events.Weight]) -> s
 
 
 def about_nan(run: Run) -> list[Finding]:
-    """One bad batch that the script skips is no fault. It is one if the NaN stays."""
+    """Report a loss or a gradient that stays NaN or infinite."""
+    # One bad batch that the script skips is no fault. It is one if the NaN stays.
     for log in run.ranks():
         passes = log.of(events.Backward)
         bad = list(takewhile(lambda backward: not backward.finite, reversed(passes)))[::-1]
@@ -146,6 +150,7 @@ def about_nan(run: Run) -> list[Finding]:
 
 
 def about_stuck_weights(run: Run) -> list[Finding]:
+    """Report trainable weights that did not change in two or more steps."""
     ranks = run.ranks()
     found: list[Finding] = []
     for optimizer in sorted({step.optimizer for step in ranks[0].of(events.Step)}):
@@ -157,6 +162,7 @@ def about_stuck_weights(run: Run) -> list[Finding]:
 
 
 def _stuck(steps: list[events.Step], count: int, single_logit: bool) -> Iterator[Finding]:
+    """Yield the reason why one optimizer's weights did not change in its `count` steps."""
     history: dict[str, list[events.Weight]] = {}
     for weight in (weight for step in steps for weight in step.weights):
         history.setdefault(weight.name, []).append(weight)
@@ -189,7 +195,7 @@ def _stuck(steps: list[events.Step], count: int, single_logit: bool) -> Iterator
     all_zero = zero and all(gradients[name] <= {"zero"} for name in owned)
     if not all_zero:  # A bias before BatchNorm has no gradient either, so go by whole layers.
         alive = {name.rpartition(".")[0] for name in owned if name not in zero}
-        warmed_up = count >= _STEPS_TO_WAKE
+        warmed_up = count >= _STEPS_UNTIL_ALL_GET_GRADIENTS
         zero = [n for n in zero if warmed_up and n in still and n.rpartition(".")[0] not in alive]
     rounded = [
         name

@@ -30,6 +30,8 @@ _LOAD = re.compile(r"^[^#]*(load_state|load_checkpoint|ckpt_path|resume)", re.MU
 
 
 class Checkpoints:
+    """Follows the script's use of files, and keeps a copy of its first save to resume from."""
+
     def __init__(self, training: Training) -> None:
         self._training, self._overlay = training, Overlay(training.plan.scratch)
         # What the script did with which paths, before it began to train.
@@ -40,6 +42,7 @@ class Checkpoints:
         training.after_saving.append(self._take_snapshot)
 
     def note_use(self, use: str, path: str) -> None:
+        """Record one use of a path: "read", "probe", "list", "make" or "write"."""
         training = self._training
         if use == "write":
             self._note_write(Path(path))
@@ -92,7 +95,8 @@ class Checkpoints:
             training.send(events.Snapshot(folder, first.name, sizes, training.steps, time.time()))
 
     def _read_source(self) -> None:
-        """The report names saving and loading that did not run, which only the text can show."""
+        """Search the script's text, once, for lines that save, load or use `.grad`."""
+        # The report names saving and loading that did not run, which only the text can show.
         if self._training.backwards:
             return
         codes = [frame.f_code for frame in users_frames()]

@@ -14,6 +14,8 @@ from helpers.usercode.samples import fingerprint
 
 @dataclass(frozen=True)
 class Loaded:
+    """A batch, with what was seen while it was loaded."""
+
     batch: Any
     size: int | None
     worker: int | None
@@ -23,7 +25,10 @@ class Loaded:
 
 
 class Collate:
-    """Runs wherever a batch is loaded, so it can send what it saw there along with the batch."""
+    """Stands in for a loader's `collate_fn`, and returns each batch as a `Loaded`.
+
+    It runs wherever the batch is loaded, so what it sees in a worker travels back with the batch.
+    """
 
     def __init__(self, loader: data.DataLoader[Any], packs: bool) -> None:
         self._packs, self._is_stream = packs, isinstance(loader.dataset, data.IterableDataset)

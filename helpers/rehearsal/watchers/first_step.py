@@ -44,6 +44,7 @@ from helpers.rehearsal.watchers import pieces
 from helpers.rehearsal.watchers.generators import state_of
 from helpers.rehearsal.watchers.randomness import DROPOUT, NOISE
 from helpers.rehearsal.watchers.state import (
+    Stock,
     Training,
     digest,
     is_plain,
@@ -58,7 +59,10 @@ _NO_LIMIT = 1e6  # Clipping at such a limit only measures the gradient.
 
 
 class FirstStep(TorchFunctionMode):
-    """`Loaders` and `Models` show it each batch, call and backward pass while `is_on`."""
+    """Records the weights, samples and gradient of the first step, or replays a recorded one.
+
+    `Loaders` and `Models` show it each batch, call and backward pass while `is_on`.
+    """
 
     def __init__(self, training: Training) -> None:
         super().__init__()
@@ -96,17 +100,20 @@ class FirstStep(TorchFunctionMode):
             self._noise = NoiseOfShares(self._replay.samples, self._replay.noise)
 
     def see_epoch(self, dataset: Any) -> None:
-        """Batches of an earlier pass, such as a look at the data, are not the first step's."""
+        """Start a pass over `dataset`, and forget its batches if nothing has been trained yet."""
+        # Batches of an earlier pass, such as a look at the data, are not the first step's.
         if not self._record.passes and any(dataset is known for known in self._datasets):
             self._record.batches.pop(self._number_of(dataset), None)
 
-    def collate(self, loader: Any, packed: bytes | None, batch: Any) -> Any:
+    def collate(
+        self, loader: torch.utils.data.DataLoader[Any], packed: bytes | None, batch: Any
+    ) -> Any:
         """Return what the script gets in place of `batch`, whose samples are `packed`."""
         record, probe = self._record, self._training.plan.probe
         if not self._training.optimizers or probe is None:  # It is not training yet.
             return batch
         if not record.passes:
-            self._start_again()
+            self._forget_calls()
         number = self._number_of(loader.dataset)
         if packed is not None:
             samples = pickle.loads(packed)
@@ -132,7 +139,7 @@ class FirstStep(TorchFunctionMode):
             self._datasets.append(dataset)
         return next(n for n, known in enumerate(self._datasets) if dataset is known)
 
-    def _start_again(self) -> None:
+    def _forget_calls(self) -> None:
         """Forget the calls so far. Before a batch, they were a validation or a look at shapes."""
         self._models, self._first_layer, self._tensors = [], None, []
         record = self._record
@@ -140,7 +147,10 @@ class FirstStep(TorchFunctionMode):
         record.entered, record.obstacle = FirstLayerInput(), ""
 
     def _reseed(self) -> None:
-        """In a replay, each micro-batch gets the same numbers from the generators themselves."""
+        """In a replay, reset the generators, so that each micro-batch gets the same numbers.
+
+        In any run, note their states for `_look_for_other_noise`.
+        """
         if self._replay:
             # Not through the functions that `StepDraws` counts as the script's own seeding.
             random.setstate(random.Random(0).getstate())
@@ -155,10 +165,11 @@ class FirstStep(TorchFunctionMode):
         if not any(layer is root for layer in known):
             self._bytes_before = psutil.Process().memory_info().rss
             self._add_model(root)
-        return self._exchange(inputs)
+        return self._record_or_replay(inputs)
 
     def _holdings(self, first: int = 0) -> list[pieces.Holding]:
-        """List them anew each time, since FSDP swaps a model's weights."""
+        """List this rank's parts of the weights and buffers, from model number `first` on."""
+        # List them anew each time, since FSDP swaps a model's weights.
         models = list(enumerate(self._models, 1))[first:]
         prefixes = ((model, f"model {number}: " * (number > 1)) for number, model in models)
         try:
@@ -168,6 +179,7 @@ class FirstStep(TorchFunctionMode):
             return []
 
     def _add_model(self, model: nn.Module) -> None:
+        """Record a new model's weights or, in a replay, overwrite them with the recorded ones."""
         self._models.append(model)
         holdings = self._holdings(first=len(self._models) - 1)
         if not self._replay:
@@ -175,7 +187,7 @@ class FirstStep(TorchFunctionMode):
                 h for h in holdings if isinstance(h.tensor, nn.Parameter) and not h.is_sharded
             )
             self._record.digests |= {holding.name: digest(holding.tensor) for holding in unsharded}
-            self._record.weights += [h.piece(h.tensor) for h in holdings if self._keeps(h)]
+            self._record.weights += [h.piece(h.tensor) for h in holdings if self._should_record(h)]
             return
         for holding in holdings:
             whole, size = self._replay.weights.get(holding.name), holding.values(holding.tensor)
@@ -184,13 +196,17 @@ class FirstStep(TorchFunctionMode):
             elif isinstance(holding.owner, nn.Parameter):
                 self._record.obstacle = f"only one of the two runs has the weight `{holding.name}`"
 
-    def _keeps(self, holding: pieces.Holding) -> bool:
-        """Of what every rank holds whole, rank 0's copy is enough."""
+    def _should_record(self, holding: pieces.Holding) -> bool:
+        """Return whether this rank has to record `holding`."""
+        # If every rank holds the whole tensor, only rank 0 records it.
         is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
         return holding.is_sharded or is_first
 
-    def _exchange(self, arguments: Any) -> Any:
-        """With no loader, the batch is whatever enters a model or a loss without a gradient."""
+    def _record_or_replay(self, arguments: Any) -> Any:
+        """Record the batch of a script that has no loader or, in a replay, put in the recorded one.
+
+        With no loader, the batch is whatever enters a model or a loss without a gradient.
+        """
         has_loader = self._training.pending.batches or self._training.trained_epochs
         if has_loader or self._has_a_batch() or not torch.is_grad_enabled():
             return arguments
@@ -206,6 +222,7 @@ class FirstStep(TorchFunctionMode):
         return tree_map_only(Tensor, exchange, arguments)
 
     def see_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        """Sum up what enters the first layer with weights, to compare the two runs' inputs."""
         if not args or not torch.is_tensor(x := args[0]) or not is_plain(x):
             return
         self._record.in_16_bits |= x.dtype in _HALVES
@@ -257,14 +274,15 @@ class FirstStep(TorchFunctionMode):
         if not (is_loss or name in ("mean", "sum")) or training.is_in("backward"):
             return func(*args, **kwargs)
         if is_loss and not training.is_in("forward"):
-            args = (*self._exchange(args[:2]), *args[2:])
+            args = (*self._record_or_replay(args[:2]), *args[2:])
         result = func(*args, **kwargs)
         if torch.is_tensor(result) and result.grad_fn and result.numel() == 1 and args:
             self._follow_term(name, args, kwargs, result)
         return result
 
     def _is_in_the_step(self) -> bool:
-        """Noise that shuffles, augments or initializes is left as it is."""
+        """Return whether a random draw made now belongs to the step, and so must be repeatable."""
+        # Noise that shuffles, augments or initializes is left as it is.
         training = self._training
         if training.is_in("load"):
             return training.is_in("collate")
@@ -278,11 +296,13 @@ class FirstStep(TorchFunctionMode):
         return bool(training.optimizers) and (training.plan.scratch / "has-loaded").exists()
 
     def _look_for_other_noise(self) -> None:
-        """A generator that moves between our own draws has served one that we cannot repeat."""
+        """Record whether the step has drawn random numbers that cannot be repeated."""
+        # If a generator has moved since our own last draw, something else has drawn from it.
         if not self._training.is_in("backward"):  # Checkpointing winds the generator back there.
             self._record.has_other_noise |= self._generators not in (None, _generator_states())
 
     def _follow_term(self, name: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
+        """Record a mean or a sum in the loss, with the factor that it has in the backward pass."""
         if not (is_plain(args[0]) and args[0].numel() > 1):
             return
         is_mean = name != "sum" and kwargs.get("reduction") != "sum"
@@ -297,7 +317,8 @@ class FirstStep(TorchFunctionMode):
         # On the node: the script may go on to change the tensor in place, as by `loss /= 4`.
         result.grad_fn.register_prehook(note)  # type: ignore[union-attr]
 
-    def _clip(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def _clip(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """Record the gradient before it is clipped, since clipping would hide a wrong scale."""
         limit = args[1] if args[1:] else kwargs.get("max_norm", kwargs.get("clip_value"))
         if not self.is_on or not self._record.passes or float(limit or 0) >= _NO_LIMIT:
             return stock(*args, **kwargs)
@@ -314,17 +335,19 @@ class FirstStep(TorchFunctionMode):
         return result
 
     def _note_rescaling(self) -> None:
+        """Record by what factor the gradient's length has changed since the last backward pass."""
         if self._length_after_backward:
             self._record.rescaled = pieces.length_of(self._holdings()) / self._length_after_backward
             self._length_after_backward = 0.0
 
     def _gradient(self) -> list[Piece]:
-        """Leave out what no optimizer owns. If they own only fp32 copies, leave out nothing."""
+        """Return this rank's pieces of the gradient."""
+        # Leave out what no optimizer owns. If they own only fp32 copies, leave out nothing.
         groups = (group for one in self._training.optimizers for group in one.param_groups)
         owned = {id(weight) for group in groups for weight in group["params"]}
         holdings = self._holdings()
         holdings = [holding for holding in holdings if id(holding.owner) in owned] or holdings
-        gradients = ((h, h.tensor.grad) for h in holdings if self._keeps(h))
+        gradients = ((h, h.tensor.grad) for h in holdings if self._should_record(h))
         return [h.piece(gradient) for h, gradient in gradients if gradient is not None]
 
     def _before_step(self, _optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -333,7 +356,8 @@ class FirstStep(TorchFunctionMode):
             return self._finish()
 
         def run_and_finish() -> Any:
-            """Lightning makes its last backward pass in here."""
+            """Run the optimizer's closure, and then end the record."""
+            # Lightning makes its last backward pass in here.
             loss = closure()
             self._finish()
             return loss
@@ -341,6 +365,7 @@ class FirstStep(TorchFunctionMode):
         return args[:1], kwargs | {"closure": run_and_finish}
 
     def _finish(self) -> None:
+        """End the first step: save the record to a file, and tell the caller where it is."""
         record = self._record
         if not self.is_on or not record.passes:
             return
@@ -360,14 +385,15 @@ class FirstStep(TorchFunctionMode):
             pickle.dump(record, writer)
         self._training.send(events.Recorded(file))
         self._record = Record()
-        if self._replay:  # With fixed statistics it can be huge, and the run has to go on.
+        if self._replay:  # With fixed statistics the gradient can be huge, so no step may use it.
             for holding in self._holdings():
                 if holding.tensor.grad is not None:
                     holding.tensor.grad.zero_()
 
 
 def _is_for_all_ranks() -> bool:
-    """accelerate can load on rank 0 alone, and send each other rank its share."""
+    """Return whether this batch is being loaded for all ranks."""
+    # accelerate can load on rank 0 alone, and send each other rank its share.
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_code.co_qualname.startswith("DataLoaderDispatcher.") for frame, _ in frames)
 
@@ -377,7 +403,8 @@ def _generator_states() -> list[int]:
 
 
 def _has_weights(layer: nn.Module) -> bool:
-    """FSDP1 and DataParallel's replicas keep plain tensors in the place of parameters."""
+    """Return whether a layer holds any parameter or tensor of its own."""
+    # FSDP1 and DataParallel's replicas keep plain tensors in the place of parameters.
     return bool(layer._parameters or tensors_in(list(vars(layer).values())))
 
 

@@ -28,6 +28,7 @@ def state_of(generator: Any) -> int:
 
 @contextmanager
 def states_kept(generators: Iterable[Any]) -> Iterator[None]:
+    """Put these generators back to their states after the block."""
     before = [(generator, _get_state(generator)) for generator in generators]
     try:
         yield
@@ -42,6 +43,7 @@ def states_kept(generators: Iterable[Any]) -> Iterator[None]:
 
 
 def generators_of(dataset: Any) -> dict[str, Any]:
+    """Find the random generators that a data set holds, by the path of attributes to each."""
     return dict(_generators_in(dataset, "dataset", set()))
 
 

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.rehearsal.watchers.state import Training, local_part, users_line
+from helpers.rehearsal.watchers.state import Stock, Training, local_part, users_line
 from helpers.usercode.patching import Patches
 
 
 class Gradients:
+    """Notices gradients that are cleared before their step, or clipped while they are scaled."""
+
     def __init__(self, training: Training) -> None:
         self._training = training
         self._scale = 1.0  # What a GradScaler has multiplied them by.
@@ -25,25 +27,27 @@ class Gradients:
             patches.wrap(nn.utils.clip_grad, name, self._clip, nn.utils)
         patches.wrap(nn.utils, "clip_grads_with_norm_", self._clip)
 
-    def _zero_grad(self, stock: Any, *args: Any, **kwargs: Any) -> None:
-        were_unused = self._training.backwards_since_step and self._are_there()
+    def _zero_grad(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+        were_unused = self._training.backwards_since_step and self._has_gradients()
         stock(*args, **kwargs)
-        if were_unused and not self._are_there():
+        if were_unused and not self._has_gradients():
             self._training.pending.discarded_at = users_line()
 
-    def _are_there(self) -> bool:
+    def _has_gradients(self) -> bool:
         weights = (weight for model in self._training.models for weight in model.parameters())
         return any(describe_gradient(weight) == "nonzero" for weight in weights)
 
-    def _scale_loss(self, stock: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scale_loss(
+        self, stock: Stock, scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any
+    ) -> Any:
         self._scale = scaler.get_scale()  # 1 if it is turned off.
         return stock(scaler, *args, **kwargs)
 
-    def _unscale(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def _unscale(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         self._scale = 1.0
         return stock(*args, **kwargs)
 
-    def _clip(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def _clip(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         limit = args[1] if args[1:] else kwargs.get("max_norm", kwargs.get("clip_value"))
         if self._scale > max(1.0, float(limit or 0)):  # A huge limit only measures the norm.
             self._training.notice("clipped while scaled", f"{self._scale:,.0f}", users_line())

@@ -13,7 +13,7 @@ from torch.distributed import device_mesh, distributed_c10d
 
 from helpers.emulation.stores import StoreForOneRank
 from helpers.rehearsal import events
-from helpers.rehearsal.watchers.state import Training, users_place
+from helpers.rehearsal.watchers.state import Stock, Training, users_place
 from helpers.usercode import ownership
 from helpers.usercode.patching import Patches
 from helpers.workers.collectives import operators, waits
@@ -24,6 +24,8 @@ from helpers.workers.rank.environment import listen_on_loopback
 
 
 class Group:
+    """Replaces the script's process group by a local gloo one, and watches its collectives."""
+
     def __init__(self, training: Training) -> None:
         self._training, self._groups_made = training, 0
         self._sender = Sender(self)  # type: ignore[arg-type]
@@ -39,15 +41,18 @@ class Group:
             self._watch()
 
     def is_rank(self) -> bool:
-        """False in a DataLoader worker that a rank has forked."""
+        """Return whether this process is the rank itself, and not a worker that it has forked."""
         return self._rank_pid == os.getpid()
 
     def announce_return(self) -> None:
         if self._announcer and self.is_rank():
             self._sender.send(self._announcer.returned(b""))
 
-    def _init(self, stock: Any, *args: Any, **kwargs: Any) -> None:
-        """Meet through a file. Whatever address the script names is neither dialled nor opened."""
+    def _init(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+        """Stand in for `init_process_group`, with gloo ranks that meet through a file.
+
+        Nothing connects to, or listens on, the address that the script names.
+        """
         if dist.is_initialized():
             return stock(*args, **kwargs)  # It raises, as it would on GPUs.
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
@@ -85,9 +90,13 @@ class Group:
         # With no wrapper around the model, the ranks then work on one batch together.
         if call.name in ("send", "recv"):
             training.notice("ranks share a pass")
-        elif combines and in_forward and _is_by_hand():
+        elif combines and in_forward and _is_from_model_code():
             training.notice("collective in forward")
-        if combines and not training.is_in("backward") and (not in_forward or _is_by_hand()):
+        if (
+            combines
+            and not training.is_in("backward")
+            and (not in_forward or _is_from_model_code())
+        ):
             training.send(events.Combined())
 
     def _send_statuses(self) -> None:
@@ -105,7 +114,7 @@ class Group:
         pass
 
 
-def _is_by_hand() -> bool:
+def _is_from_model_code() -> bool:
     """Whether the collective comes from a model's own code, and not from DDP or FSDP."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if ownership.module_of(frame).startswith("torch.nn.modules"):

@@ -12,17 +12,17 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from helpers.rehearsal.watchers.state import Training
+from helpers.rehearsal.watchers.state import Stock, Training
 from helpers.usercode.patching import Patches
 
 
 def adapt_lightning(training: Training, patches: Patches) -> None:
-    def init(stock: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def init(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if training.plan.devices == 1 and training.plan.stop_after and "devices" in kwargs:
             kwargs["devices"] = 1  # A number that is written in the script would refuse one GPU.
         stock(trainer, *args, **kwargs)
 
-    def start_epoch(stock: Any, loop: Any) -> None:
+    def start_epoch(stock: Stock, loop: Any) -> None:
         stock(loop)
         trainer, plan = loop.trainer, training.plan
         batches = math.ceil(plan.steps / 2) * trainer.accumulate_grad_batches

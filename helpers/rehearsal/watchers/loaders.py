@@ -20,7 +20,7 @@ from helpers.rehearsal.watchers import samples
 from helpers.rehearsal.watchers.collating import Collate, Loaded
 from helpers.rehearsal.watchers.first_step import FirstStep
 from helpers.rehearsal.watchers.generators import state_of
-from helpers.rehearsal.watchers.state import Training, is_called_by_user, users_line
+from helpers.rehearsal.watchers.state import Stock, Training, is_called_by_user, users_line
 from helpers.usercode.patching import Patches
 from helpers.workers import pickling
 
@@ -31,6 +31,8 @@ MOST_INDICES, MOST_INDICES_UNSIZED = 2_000_000, 50_000
 
 
 class Loaders:
+    """Patches `DataLoader`, so that each pass over one is reported and can be cut short."""
+
     def __init__(self, training: Training, first_step: FirstStep) -> None:
         self.training, self.first_step = training, first_step
         self.epochs: list[_Epoch] = []
@@ -46,16 +48,16 @@ class Loaders:
         self.training.before_backward.append(self._mark_trained)
         self.training.after_training.append(self._read_whole_epochs)
 
-    def _make_sampler(self, stock: Any, *args: Any, **kwargs: Any) -> None:
+    def _make_sampler(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("rank", args[3] if args[3:] else None) is not None and is_called_by_user():
             self.training.notice("rank by hand", line=users_line())
         stock(*args, **kwargs)
 
-    def _set_epoch(self, stock: Any, sampler: Any, epoch: int) -> None:
+    def _set_epoch(self, stock: Stock, sampler: data.DistributedSampler[Any], epoch: int) -> None:
         self.training.notice("set_epoch", str(epoch))
         stock(sampler, epoch)
 
-    def _start_epoch(self, stock: Any, loader: data.DataLoader[Any]) -> Iterator[Any]:
+    def _start_epoch(self, stock: Stock, loader: data.DataLoader[Any]) -> Iterator[Any]:
         if self.training.is_in("load"):  # A data set that reads from a loader of its own.
             return stock(loader)
         if self._is_past_the_last_step(loader):
@@ -98,7 +100,8 @@ class Loaders:
         )
 
     def _empty_epoch(self) -> Iterator[Any]:
-        """Hurry the script towards its end, where many scripts save for the first time."""
+        """Return an epoch with no batches, in place of one after the last step."""
+        # Hurry the script towards its end, where many scripts save for the first time.
         self._empty_epochs += 1
         if self._empty_epochs == 1:
             self.training.finish_training()
@@ -165,12 +168,14 @@ def _as_if_forking() -> Iterator[None]:
         yield
 
 
-def _note_line(stock: Any, loader: data.DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+def _note_line(stock: Stock, loader: data.DataLoader[Any], *args: Any, **kwargs: Any) -> None:
     stock(loader, *args, **kwargs)
     vars(loader)["made_at_line"] = users_line()
 
 
 class _Epoch:
+    """One pass over a loader: what it has given so far, and when to end it."""
+
     def __init__(self, loaders: Loaders, loader: data.DataLoader[Any]) -> None:
         self.training, self.loader = loaders.training, loader
         self.first_step = loaders.first_step
@@ -226,6 +231,7 @@ class _Epoch:
             self.training.send(events.WholeEpoch(self.number, self.digests, batches))
 
     def should_be_cut(self) -> bool:
+        """Return whether to end this pass before its next batch."""
         plan, fetched = self.training.plan, len(self.collectives_at_fetch)
         left = math.inf if self.length is None else self.length - fetched
         if left == 0:
@@ -312,6 +318,8 @@ def _shuffles(sampler: Any) -> bool:
 
 
 class _WatchedIterator:
+    """The iterator that the script gets. It notes each batch, and ends early at a cut."""
+
     def __init__(self, epoch: _Epoch, batches: Iterator[Any]) -> None:
         self._epoch, self._batches = epoch, batches
 

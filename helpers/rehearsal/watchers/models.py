@@ -15,6 +15,7 @@ from helpers.rehearsal import events
 from helpers.rehearsal.watchers.first_step import FirstStep
 from helpers.rehearsal.watchers.placement import places_of
 from helpers.rehearsal.watchers.state import (
+    Stock,
     Training,
     describe_rows,
     is_plain,
@@ -34,6 +35,8 @@ _MODEL_PARALLEL = {
 
 
 class Models:
+    """Patches module calls and `backward`, and sends one `Backward` event for each pass."""
+
     def __init__(self, training: Training, first_step: FirstStep) -> None:
         self._training, self._first_step = training, first_step
         self._forward: events.Forward | None = None
@@ -59,18 +62,18 @@ class Models:
         for name in _MODEL_PARALLEL:
             register_post_import_hook(watch_splitting, name)
 
-    def _split_model(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def _split_model(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         self._training.notice("model parallel")
         return stock(*args, **kwargs)
 
-    def _cross_entropy(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def _cross_entropy(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         if tensors_in((args, kwargs))[0].shape[1:2] == (1,):
             self._training.notice("single logit")
         self._count_targets(args[1] if args[1:] else kwargs.get("target"), kwargs)
         return stock(*args, **kwargs)
 
     def _count_targets(self, targets: Any, options: dict[str, Any]) -> None:
-        """With no attention mask, the targets that the loss ignores show where the padding is."""
+        """Count padding from the targets that the loss ignores, if there was no attention mask."""
         ids, ignored_id = self._ids, options.get("ignore_index", -100)
         if ids is None or not torch.is_tensor(targets) or targets.numel() != ids.numel():
             return
@@ -83,7 +86,7 @@ class Models:
         for forward in self._training.pending.forwards[-1:]:
             forward.padding += padding
 
-    def _call(self, stock: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, stock: Stock, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         training = self._training
         if training.is_in("load"):  # Such as a torchvision transform.
             return stock(module, *args, **kwargs)
@@ -100,8 +103,9 @@ class Models:
         finally:
             self._forward = self._inputs = self._mask = self._embedding = None
 
-    def _forward_directly(self, stock: Any, wrapper: nn.Module, /, *a: Any, **k: Any) -> Any:
-        """Some scripts write `model.forward(x)`, which does not pass through `__call__`."""
+    def _forward_directly(self, stock: Stock, wrapper: nn.Module, /, *a: Any, **k: Any) -> Any:
+        """Treat a wrapper's `forward` as a call of the model."""
+        # Some scripts write `model.forward(x)`, which does not pass through `__call__`.
         if self._training.is_in("forward"):
             return stock(wrapper, *a, **k)
         return self._call(stock, wrapper, *a, **k)
@@ -156,8 +160,11 @@ class Models:
                 forward.size, forward.rows = describe_rows(first, dim=1)
             self._inputs = None
 
-    def _count_tokens(self, forward: events.Forward, layer: nn.Embedding, ids: Any) -> None:
-        """Tokens are what the first table with a sequence for each sample looks up."""
+    def _count_tokens(
+        self, forward: events.Forward, layer: nn.Embedding, ids: torch.Tensor
+    ) -> None:
+        """Add an embedding's input to this call's count of tokens and padding."""
+        # Tokens are what the first table with a sequence for each sample looks up.
         # DataParallel's replicas are other objects, but have the same table's size.
         table = layer.num_embeddings, layer.embedding_dim
         is_next_chunk = forward.chunks and self._embedding == table
@@ -193,7 +200,13 @@ class Models:
         values, custom = x.numel() // x.size(1), custom_batchnorm_class(layer)
         pending.norms.append((BatchNorm(name, len(ranks) > 1, len(x), values, custom), ranks))
 
-    def _apply_replicas(self, stock: Any, wrapper: Any, replicas: Any, *inputs: Any) -> Any:
+    def _apply_replicas(
+        self,
+        stock: Stock,
+        wrapper: "nn.DataParallel[nn.Module]",
+        replicas: list[nn.Module],
+        *inputs: Any,
+    ) -> Any:
         self._training.notice("dataparallel")
         if forward := self._forward:
             chunks = [describe_rows(chunk, wrapper.dim)[0] for chunk in zip(*inputs, strict=True)]
@@ -201,7 +214,7 @@ class Models:
             forward.strategy, forward.devices = "dp", len(wrapper.device_ids)
         return stock(wrapper, replicas, *inputs)
 
-    def _backward(self, stock: Any, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
         training = self._training
         if training.is_in("backward"):  # Reentrant checkpointing.
             return stock(*args, **kwargs)
@@ -233,17 +246,19 @@ class Models:
         training.send(training.pending)
         training.pending, training.only_evaluated = events.Backward(), False
 
-    def _join(self, stock: Any, join: Join) -> None:
+    def _join(self, stock: Stock, join: Join) -> None:
         self._training.notice("join")
         stock(join)
 
 
 def _has_state(module: nn.Module) -> bool:
-    """A loss or a metric is a module too, but not a model."""
+    """Return whether a module has weights or is a BatchNorm, and so counts as a model."""
+    # A loss or a metric is a module too, but not a model.
     return isinstance(module, _BatchNorm) or next(module.parameters(), None) is not None
 
 
 def _is_training(model: nn.Module) -> bool:
-    """A wrapper can be in training mode around a model that is not."""
+    """Return whether the model inside any wrapper is in training mode."""
+    # A wrapper can be in training mode around a model that is not.
     inner = getattr(model, "module", None)
     return inner.training if isinstance(inner, nn.Module) else model.training

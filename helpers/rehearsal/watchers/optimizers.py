@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 from helpers.rehearsal import events
 from helpers.rehearsal.watchers.gradients import describe_gradient, gradient_length
 from helpers.rehearsal.watchers.state import (
+    Stock,
     Training,
     digest,
     is_called_by_user,
@@ -27,9 +28,11 @@ from helpers.usercode.patching import Patches
 
 
 class Optimizers:
+    """Sends a `Step` event, with the weights and learning rates, after each optimizer step."""
+
     def __init__(self, training: Training) -> None:
         self._training = training
-        self._schedulers: list[Any] = []
+        self._schedulers: list[lr_scheduler.LRScheduler] = []
         self._scheduled_by_library = False
         self._steps: Counter[Optimizer] = Counter()
         self._digests_before: dict[Tensor, int] = {}
@@ -71,7 +74,10 @@ class Optimizers:
                 return
 
     def _look_for_a_step_by_hand(self) -> None:
-        """With no optimizer, as in `p.data -= lr * p.grad`, a step is when the weights change."""
+        """Count a change of weights as a step, if the script has no optimizer.
+
+        Such a script updates them itself, as in `p.data -= lr * p.grad`.
+        """
         if self._training.optimizers or self._steps:
             return
         training, before = self._training, self._latest_digests
@@ -85,34 +91,37 @@ class Optimizers:
             weights = [replace(weight, gradient="nonzero") for weight in weights if weight.owned]
             training.send(events.Step(0, None, [], weights, []))
 
-    def _wrap_in_ddp(self, stock: Any, wrapper: torch.nn.Module, *a: Any, **k: Any) -> None:
+    def _wrap_in_ddp(self, stock: Stock, wrapper: torch.nn.Module, *a: Any, **k: Any) -> None:
         stock(wrapper, *a, **k)
         self._in_ddp.update(weight for weight in wrapper.parameters() if weight.requires_grad)
 
-    def _add_group(self, stock: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def _add_group(self, stock: Stock, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         self._training.optimizers.add(optimizer)
         stock(optimizer, *args, **kwargs)
 
-    def _add_scheduler(self, stock: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    def _add_scheduler(
+        self, stock: Stock, scheduler: lr_scheduler.LRScheduler, *args: Any, **kwargs: Any
+    ) -> None:
         stock(scheduler, *args, **kwargs)
         self._schedulers.append(scheduler)
 
-    def _scheduler_step(self, stock: Any, *args: Any, **kwargs: Any) -> None:
+    def _scheduler_step(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
         self._scheduled_by_library = not is_called_by_user()
         stock(*args, **kwargs)
 
-    def _plateau_step(self, stock: Any, scheduler: Any, metrics: Any, *a: Any, **k: Any) -> None:
+    def _plateau_step(self, stock: Stock, scheduler: Any, metrics: Any, *a: Any, **k: Any) -> None:
         self._training.send(events.Plateau(float(torch.as_tensor(metrics).detach()), users_line()))
         stock(scheduler, metrics, *a, **k)
 
-    def _is_warming_up(self, optimizer: Optimizer) -> bool:
-        """To have a state to load into, `distributed.checkpoint` makes a step with a rate of 0."""
+    def _only_creates_state(self, optimizer: Optimizer) -> bool:
+        """Return whether this step only creates the optimizer's state, and trains nothing."""
+        # To have a state to load into, `distributed.checkpoint` makes a step with a rate of 0.
         is_zero = all(group.get("lr") == 0 for group in optimizer.param_groups)
         return is_zero and not self._training.models
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._open_steps += 1
-        if self._is_warming_up(optimizer):
+        if self._only_creates_state(optimizer):
             return
         if self._open_steps == 1:
             self._training.note_saves()
@@ -121,7 +130,7 @@ class Optimizers:
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._open_steps -= 1
-        if self._open_steps or self._is_warming_up(optimizer):
+        if self._open_steps or self._only_creates_state(optimizer):
             return
         training, groups = self._training, optimizer.param_groups
         self._steps[optimizer] += 1
@@ -196,7 +205,8 @@ def _weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _digest_state(optimizer: Optimizer) -> int | None:
-    """A state is loaded whole or not at all, so that of a few weights is enough."""
+    """Return a digest of the optimizer's state, or None if it has none."""
+    # A state is loaded whole or not at all, so that of a few weights is enough.
     states = [optimizer.state[w] for w in _weights_of(optimizer) if optimizer.state.get(w)]
     tensors = [t for state in states[:4] for t in tensors_in(state)]
     return hash(tuple(sorted(digest(local_part(t)) for t in tensors))) if tensors else None

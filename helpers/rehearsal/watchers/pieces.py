@@ -98,7 +98,8 @@ def holdings_of(model: nn.Module, prefix: str) -> Iterator[Holding]:
 
 
 def _start(weight: DTensor) -> int:
-    """FSDP2 cuts a weight into rows, as `torch.chunk` does, along one dimension of its mesh."""
+    """Return where this rank's shard starts in the flattened weight."""
+    # FSDP2 cuts a weight into rows, as `torch.chunk` does, along one dimension of its mesh.
     cuts = [(dim, how) for dim, how in enumerate(weight.placements) if not how.is_replicate()]
     if not cuts:
         return 0

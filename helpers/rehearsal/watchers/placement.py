@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from helpers.emulation.cuda_tensors import DeviceContext, names_a_gpu
 from helpers.rehearsal.events import Placed
 from helpers.rehearsal.watchers.state import (
+    Stock,
     Training,
     is_called_by_user,
     is_plain,
@@ -40,19 +41,20 @@ def places_of(model: nn.Module) -> list[Placed]:
     return list({place: None for layer in model.modules() if (place := vars(layer).get("placed"))})
 
 
-def _select_for_mesh(stock: Any, *args: Any, **kwargs: Any) -> None:
-    """On GPUs, a mesh selects the rank's own if the script has selected none."""
+def _select_for_mesh(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """Build a device mesh, and select this rank's pretend GPU."""
+    # On GPUs, a mesh selects the rank's own if the script has selected none.
     stock(*args, **kwargs)
     if torch.cuda.current_device() == 0:
         torch.cuda.set_device(torch.distributed.get_rank() % torch.cuda.device_count())
 
 
-def _cuda(stock: Any, module: nn.Module, device: Any = None) -> Any:
+def _cuda(stock: Stock, module: nn.Module, device: Any = None) -> Any:
     _note(module, "cuda" if device is None else device)
     return stock(module, device)
 
 
-def _to(stock: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _to(stock: Stock, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     target = kwargs.get("device", args[0] if args else None)
     if not isinstance(target, torch.dtype | None):
         _note(module, target)
@@ -60,6 +62,7 @@ def _to(stock: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _note(module: nn.Module, device: Any) -> None:
+    """Mark each layer with the GPU that it was sent to, and the line that sent it."""
     place = None  # `model.to(x.device)` names the CPU here, so its GPU is unknown.
     if names_a_gpu(device) and device != -1:  # -1 is what `x.get_device()` says here.
         index = torch.device(device).index
@@ -113,19 +116,23 @@ class HostTensors(TorchFunctionMode):
         return result
 
     def _is_users_own(self) -> bool:
-        """A loader's batches are not followed, since a library may move them."""
+        """Return whether the user's code made this call, outside a loader."""
+        # A loader's batches are not followed, since a library may move them.
         return not self._training.is_in("load") and is_called_by_user()
 
     def _is_cuda(self, tensor: Tensor) -> bool:
-        """As pretend CUDA answers, except that `if not x.is_cuda: x = x.cuda()` has to work."""
+        """Answer `tensor.is_cuda` as pretend CUDA does, but with False for a tensor on the host.
+
+        This makes `if not x.is_cuda: x = x.cuda()` work.
+        """
         is_users = not ownership.is_library(sys._getframe(1).f_code.co_filename)
         return is_users and id(tensor) not in self._on_host
 
-    def _note_backend(self, stock: Any, backend: Any = None, *args: Any, **kwargs: Any) -> None:
+    def _note_backend(self, stock: Stock, backend: Any = None, *args: Any, **kwargs: Any) -> None:
         self._backend = str(backend).lower()
         stock(backend, *args, **kwargs)
 
-    def _note_default_device(self, stock: Any, *args: Any, **kwargs: Any) -> None:
+    def _note_default_device(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
         self._has_default_device = True
         stock(*args, **kwargs)
 

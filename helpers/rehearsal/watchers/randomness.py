@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from helpers.emulation.cuda_tensors import keep_active
 from helpers.rehearsal.events import Draw
 from helpers.rehearsal.watchers.generators import generators_of, state_of
-from helpers.rehearsal.watchers.state import Training, tensors_in, users_line
+from helpers.rehearsal.watchers.state import Stock, Training, tensors_in, users_line
 from helpers.usercode import ownership
 from helpers.usercode.patching import Patches, caller_of_patch
 
@@ -107,17 +107,15 @@ class StepDraws(TorchFunctionMode):
         self._note(name, (state, before), shape, own or torch.default_generator)
         return result
 
-    def _make_generator(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        made, is_users = (
-            stock(*args, **kwargs),
-            ownership.is_users(caller_of_patch().f_code.co_filename),
-        )
+    def _make_generator(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        made = stock(*args, **kwargs)
+        is_users = ownership.is_users(caller_of_patch().f_code.co_filename)
         return self._generator_class(made.bit_generator) if is_users else made
 
-    def _draw_from_generator(self, stock: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
+    def _draw_from_generator(self, stock: Stock, generator: Any, *args: Any, **kwargs: Any) -> Any:
         return self._draw_from_numpy(generator, stock, generator, *args, **kwargs)
 
-    def _draw_from_numpy(self, generator: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def _draw_from_numpy(self, generator: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         if not self._is_watching():
             return stock(*args, **kwargs)
         before, result = state_of(generator), stock(*args, **kwargs)
@@ -145,7 +143,7 @@ class StepDraws(TorchFunctionMode):
             kind = _kind_of(generator)
             draws[site] = Draw(site, states[0], users_line(), dropout, rows, kind, states[1])
 
-    def _seed_gpu(self, stock: Any, seed: int) -> None:
+    def _seed_gpu(self, stock: Stock, seed: int) -> None:
         self._gpu_seed, self._gpu_draws = int(seed), 0
         _count_seeding(stock, seed)
 
@@ -155,7 +153,7 @@ def _kind_of(generator: Any) -> str:
     return kinds.get(generator, "own")
 
 
-def _count_seeding(stock: Any, *args: Any, **kwargs: Any) -> None:
+def _count_seeding(stock: Stock, *args: Any, **kwargs: Any) -> None:
     global _seedings
     _seedings += 1
     stock(*args, **kwargs)

@@ -48,7 +48,8 @@ def samplers_of(loader: data.DataLoader[Any]) -> list[Any]:
 
 
 def stream_shuffles(stream: Any) -> bool:
-    """A stream has no sampler to ask. So see whether the user's methods name a way to shuffle."""
+    """Estimate whether an `IterableDataset` shuffles its samples."""
+    # A stream has no sampler to ask. So see whether the user's methods name a way to shuffle.
     methods = (method for kind in type(stream).__mro__ for method in vars(kind).values())
     codes = [method.__code__ for method in methods if isinstance(method, FunctionType)]
     names = {name for code in codes if is_users(code.co_filename) for name in code.co_names}

@@ -20,6 +20,8 @@ from helpers.rehearsal import events
 from helpers.usercode import ownership
 from helpers.workers.errors import Place
 
+Stock = Callable[..., Any]  # The original function, which `Patches.wrap` passes to its patch.
+
 
 class Training:
     """How far this process's training has come."""
@@ -49,6 +51,7 @@ class Training:
         events.send(self.plan, event)
 
     def notice(self, what: str, detail: str = "", line: str | None = None) -> None:
+        """Send an observation to the caller, unless the same one has been sent already."""
         if (noticed := events.Observation(what, detail, line)) not in self._noticed:
             self._noticed.add(noticed)
             self.send(noticed)
@@ -76,7 +79,10 @@ class Training:
             self.after_training.pop()()
 
     def end(self, last_event: Any) -> NoReturn:
-        """Wait to be killed. Exiting would break the connections of the ranks still at work."""
+        """Send the last event, and wait to be killed.
+
+        Exiting would break the connections of the ranks that are still at work.
+        """
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "flush") and not getattr(stream, "closed", False):
                 stream.flush()
@@ -151,5 +157,6 @@ def describe_rows(batch: Any, dim: int = 0) -> tuple[int | None, list[int]]:
 
 
 def is_plain(tensor: Tensor) -> bool:
+    """Return whether a tensor is dense, has values, and is not a `DTensor`."""
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
     return is_dense and not hasattr(tensor, "placements")

@@ -31,6 +31,8 @@ _MOST_UNREAD = 4  # Batches.
 
 
 class RankConnection:
+    """Sends messages to one rank, and puts everything that it says into the launch's inbox."""
+
     def __init__(self, to_rank: IO[bytes], messages: IO[bytes], raw_output: IO[bytes]) -> None:
         self._sender = Sender(to_rank)
         self._messages, self._raw_output = messages, raw_output

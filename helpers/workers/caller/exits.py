@@ -1,4 +1,4 @@
-"""Explaining a rank whose process ended without a word."""
+"""Explaining a rank whose process ended without sending a result or an error."""
 
 import re
 import signal

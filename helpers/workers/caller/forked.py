@@ -19,7 +19,7 @@ from helpers.workers.errors import WorkerError
 from helpers.workers.messages import Job
 
 _SERVER = "from helpers.workers.rank.fork_server import serve; serve()"
-# With this, asking whether there is a GPU does not spoil CUDA for the forks.
+# With this, `torch.cuda.is_available()` does not start CUDA, which a fork could then not use.
 _SERVER_ENVIRONMENT = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
@@ -35,7 +35,8 @@ class _Server:
         atexit.register(self.close)
 
     def is_alive(self) -> bool:
-        """The server never writes to the socket, so it is readable only once the server is gone."""
+        """Return whether the server still runs."""
+        # The server never writes to the socket, so it is readable only once the server is gone.
         return self.requests.fileno() != -1 and not connection.wait([self.requests], timeout=0)
 
     def close(self) -> None:

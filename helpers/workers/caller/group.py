@@ -12,6 +12,8 @@ from helpers.workers.messages import Job, Start, ToCaller, ToRank
 
 
 class RankGroup:
+    """Starts and stops the ranks of one launch, forked or spawned, and carries their messages."""
+
     def __init__(self, job: Job) -> None:
         self.job = job
         self.processes = ForkedRanks() if job.start_method == "fork" else SpawnedRanks()

@@ -79,7 +79,7 @@ class _RankOutput:
 
 
 class OrderedOutput:
-    """Rank 0's lines appear live. The others' follow at the end, in rank order."""
+    """Shows the ranks' output: rank 0's at once, and the others' at the end, in rank order."""
 
     def __init__(self, world_size: int) -> None:
         self._outputs = [_RankOutput(rank, live=rank == 0) for rank in range(world_size)]

@@ -1,4 +1,4 @@
-"""One rank that is a Python of its own."""
+"""The caller's handle on one spawned rank, which is a new Python process."""
 
 import subprocess
 import time
@@ -24,6 +24,8 @@ _USED_ONCE = (
 
 
 class RankProcess:
+    """Starts one rank. A `warm` one serves many launches, and first imports `libraries`."""
+
     def __init__(self, rank: int, warm: bool, libraries: tuple[str, ...] = ()) -> None:
         self.rank = rank
         self.settings = startup_environment()
@@ -43,7 +45,8 @@ class RankProcess:
         return self._process.poll()
 
     def is_alive(self) -> bool:
-        """A killed process has no exit code until its last thread is gone, but is a zombie."""
+        """Return whether the process still runs."""
+        # A killed process has no exit code until its last thread is gone, but is a zombie.
         return self.exit_code() is None and is_alive(psutil.Process(self.pid))
 
     def wait(self) -> None:

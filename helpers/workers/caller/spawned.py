@@ -9,6 +9,8 @@ from helpers.workers.messages import Job
 
 
 class SpawnedRanks:
+    """The processes of one launch: warm ones from the pool if possible, and otherwise new ones."""
+
     def __init__(self) -> None:
         self._processes: list[RankProcess] = []
         self._pool = current_pool()
@@ -26,7 +28,7 @@ class SpawnedRanks:
         return self._processes[rank].exit_code()
 
     def check(self) -> None:
-        """Nothing but the ranks themselves can fail."""
+        """Do nothing. Unlike forked ranks, these have no server that could die."""
 
     def stop(self, reusable: set[int]) -> None:
         """End the ranks, except those that the next launch may use."""

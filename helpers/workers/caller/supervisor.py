@@ -23,6 +23,8 @@ def _show_notice(text: str) -> None:
 
 
 class Supervisor:
+    """Handles the ranks' messages until all have returned, or a fault ends the launch."""
+
     def __init__(self, group: RankGroup, timeout: float | None) -> None:
         self.group, self.timeout = group, timeout
         self.ranks = range(group.job.world_size)
@@ -67,7 +69,10 @@ class Supervisor:
         return self._ready_at is not None
 
     def reusable_ranks(self) -> set[int]:
-        """After a launch that succeeded. A call that is still open would block the reset."""
+        """Return the warm ranks that may serve another launch, once this one has succeeded.
+
+        If a collective is still open, there are none, because it would block their reset.
+        """
         return set() if self.checker.waits() else self._offered_reuse
 
     def close(self) -> None:
@@ -104,6 +109,7 @@ class Supervisor:
         return [rank for rank in self.ranks if rank not in self.results]
 
     def _record_deaths(self) -> None:
+        """Record a failure for each rank whose pipe closed before it sent a result."""
         for rank in self._disconnected_at.keys() - self.results.keys() - self.failures.keys():
             code, when = self.group.processes.exit_code(rank), self._disconnected_at[rank]
             if code is not None or time.monotonic() > when + GRACE:
@@ -111,7 +117,10 @@ class Supervisor:
                 self.failures[rank] = describe_exit(code, log, last, when)
 
     def _raise_first_fault(self) -> None:
-        """One fault soon causes others. Raise the first, once its explanation has arrived."""
+        """Raise the error that started a failure, once its explanation has arrived.
+
+        One fault soon causes others: when a rank raises, the rest lose their connection to it.
+        """
         mismatch = self.checker.calls.find_mismatch()
         if not mismatch and not self.failures:
             return
@@ -132,7 +141,7 @@ class Supervisor:
             raise WorkerError(message, rank, failure.reason, failure.death, failure.place)
 
     def _left_waiting(self) -> str:
-        """A rank that died has no traceback, so name the lines at which the others wait for it."""
+        """Name the lines at which ranks wait for one that died, and so left no traceback."""
         waits = {r: wait for r, wait in self.checker.waits().items() if r not in self.failures}
         if waits and any(rank in self._disconnected_at for rank in self.failures):
             return f"\nLeft waiting:\n{reports.table(waits)}"

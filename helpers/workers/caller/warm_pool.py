@@ -20,24 +20,29 @@ _log = logging.getLogger(__name__)
 
 
 def reuse_is_on() -> bool:
-    """Resetting a rank depends on the insides of Python and PyTorch, so only tested ones do it."""
+    """Return whether spawned ranks are kept for the next launch."""
+    # Resetting a rank depends on the insides of Python and PyTorch, so only tested ones do it.
     wanted = os.environ.get("BATCHLAB_REUSE") != "0"
     return wanted and not WarmPool.broken and not versions.untested()
 
 
 def uses_warm_ranks(job: Job) -> bool:
-    """An nccl rank has touched CUDA, which cannot be undone."""
+    """Return whether this launch takes its ranks from the pool."""
+    # An nccl rank has touched CUDA, which cannot be undone.
     return job.start_method == "spawn" and job.backend == "gloo" and reuse_is_on()
 
 
-def give_up() -> None:
+def turn_reuse_off() -> None:
+    """Stop the idle ranks, and turn reuse off for the rest of this process."""
     WarmPool.broken = True
     for each in pool, _preloading_pool:
         each.close()
 
 
 class WarmPool:
-    """One thread, the keeper, looks after the idle ranks. Any other use of them stops it first.
+    """Keeps idle ranks between launches, and replaces those that could not be reset.
+
+    One thread, the keeper, looks after the idle ranks. Any other use of them stops it first.
 
     A process keeps its rank's number for life. PyTorch's flight recorder counts on that.
     """
@@ -88,7 +93,7 @@ class WarmPool:
     def _start_keeper(self, resetting: list[RankProcess], wanted: int) -> None:
         self._stop_asked.clear()
         self._keeper = threading.Thread(
-            target=self._look_after, args=(resetting, wanted), name="warm-ranks", daemon=True
+            target=self._run_keeper, args=(resetting, wanted), name="warm-ranks", daemon=True
         )
         self._keeper.start()
         atexit.unregister(self.close)
@@ -110,7 +115,7 @@ class WarmPool:
         for rank in sorted(set(range(count)) - {process.rank for process in self.idle}):
             self.idle.append(RankProcess(rank, warm=True, libraries=self.libraries))
 
-    def _look_after(self, resetting: list[RankProcess], wanted: int) -> None:
+    def _run_keeper(self, resetting: list[RankProcess], wanted: int) -> None:
         self._await_resets(resetting)
         self._start_missing(min(wanted, MOST_IDLE) if reuse_is_on() else 0)
         while self.idle:
@@ -137,4 +142,5 @@ pool, _preloading_pool = WarmPool(), WarmPool()
 
 
 def current_pool() -> WarmPool:
+    """Return the pool for this launch. Ranks that preload libraries have one of their own."""
     return _preloading_pool if preloading.modules.get() else pool

@@ -100,7 +100,10 @@ def _early_exit(line: str) -> Advice:
 
 
 def for_deadlock(dropped: Mapping[int, str]) -> Advice:
-    """`dropped` has the line of each rank that dropped a request."""
+    """Choose the advice for ranks that all wait for each other.
+
+    `dropped` has the line of each rank that dropped a request.
+    """
     if not dropped:
         return DEADLOCK
     rank, where = min(dropped.items())
@@ -109,6 +112,7 @@ def for_deadlock(dropped: Mapping[int, str]) -> Advice:
 
 
 def for_mismatch(mismatch: Mismatch) -> Advice:
+    """Choose the advice for calls that do not match: from the calls, or else from the code."""
     if mismatch.kind != "collective":
         by_kind = {"message": MESSAGE_SIZE, "group": GROUPS, "dropped-request": DROPPED_REQUEST}
         return by_kind[mismatch.kind]
@@ -134,6 +138,7 @@ def _same_backward_pass(mismatch: Mismatch) -> bool:
 
 
 def _from_the_source(calls: list[Call], everyone_called: bool) -> Advice:
+    """Estimate from the user's code why only some ranks reached these calls."""
     contexts = [(call, context_of(call.stack)) for call in calls]
     # If every rank is inside the same `if`, it is not what set them apart.
     all_in_one = everyone_called and len({context.rank_branch for _, context in contexts}) == 1

@@ -36,6 +36,8 @@ class _Arguments(NamedTuple):
 
 
 class Announcer:
+    """Tells the caller of this rank's collectives, new groups and dropped requests."""
+
     def __init__(self, caller: Sender) -> None:
         self._caller = caller
         # A training loop repeats a handful of calls, so each is described and pickled only once.
@@ -54,7 +56,8 @@ class Announcer:
         return Returned(result, self._new_backward_passes())
 
     def _watch_requests(self, method: str) -> None:
-        """gloo frees a message's buffer along with its request, so a dropped one never arrives."""
+        """Report any request from this send or receive method that is freed before its `wait()`."""
+        # gloo frees a message's buffer along with its request, so a dropped one never arrives.
         stock = getattr(dist.ProcessGroup, method)
 
         @functools.wraps(stock)

@@ -10,7 +10,9 @@ from helpers.workers.errors import CollectiveError
 
 
 class CollectiveChecker:
-    """Give it every message with `add`, and call `mismatch` and `deadlock` a few times a second.
+    """Finds ranks whose collectives do not match, or that all wait for each other.
+
+    Give it every message with `add`, and call `mismatch` and `deadlock` a few times a second.
 
     `ask_status(rank)` must lead to a `Status` from that rank. It can do nothing if ranks send one
     unasked. `store_waits()` gives the ranks that wait in the key-value store.

@@ -36,7 +36,7 @@ def context_of(stack: Sequence[tuple[str, int]]) -> Context:
             if isinstance(node, ast.If) and _ABOUT_THE_RANK.search(ast.unparse(node.test)):
                 rank_branch = rank_branch or (file, node.lineno)
             if not in_loop:  # The innermost loop is the one over batches.
-                skip = skip or _way_around(file, node, line)
+                skip = skip or _skipping_statement(file, node, line)
             if isinstance(node, _LOOPS):
                 in_loop = True
                 exits = (jump for jump in _jumps(node) if not isinstance(jump, ast.Continue))
@@ -62,7 +62,7 @@ def _enclosing(file: str, line: int) -> Iterator[ast.AST]:
             return
 
 
-def _way_around(file: str, node: ast.AST, line: int) -> str:
+def _skipping_statement(file: str, node: ast.AST, line: int) -> str:
     """Quote the statement with which `node` can leave out a line inside it, if there is one."""
     if isinstance(node, ast.If) and not node.orelse:
         return _quote(file, node)

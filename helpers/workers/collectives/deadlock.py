@@ -17,6 +17,8 @@ ROUNDS_BEFORE_NOTICE = 20
 
 
 class DeadlockDetector:
+    """Compares the ranks' statuses from round to round, to tell blocked ranks from slow ones."""
+
     def __init__(self) -> None:
         self.latest: dict[int, Status] = {}
         self._previous: dict[int, Status] = {}
@@ -39,7 +41,8 @@ class DeadlockDetector:
             self.latest[rank] = status
 
     def is_due(self, running: Collection[int]) -> bool:
-        """A round ends only when every rank has answered, however busy the machine is."""
+        """Return whether this round is over, so that it can be judged and the next can start."""
+        # A round ends only when every rank has answered, however busy the machine is.
         if self._asked and not self.latest.keys() >= set(running):
             return False
         return time.monotonic() > self._quiet_since + QUIET
@@ -52,14 +55,14 @@ class DeadlockDetector:
             self._blocked_rounds = self._main_blocked_rounds = 0
             return False
         self._main_blocked_rounds += 1
-        if any(self._may_go_on(rank, request_dropped) for rank in running):
+        if any(self._may_still_act(rank, request_dropped) for rank in running):
             self._blocked_rounds = 0
             return False
         self._blocked_rounds += 1
         return set(running) <= set(unanswered) or self._blocked_rounds >= ROUNDS_IF_ALL_ANSWERED
 
     def threads_to_mention(self) -> dict[int, tuple[str, ...]]:
-        """Once, after a long wait: the threads which alone could end it."""
+        """Name each rank's threads that could still end a long wait. Empty in all but one round."""
         if self._main_blocked_rounds != ROUNDS_BEFORE_NOTICE:
             return {}
         return {r: s.working_threads for r, s in self.latest.items() if s.working_threads}
@@ -73,7 +76,8 @@ class DeadlockDetector:
             for status in (self._previous[rank], self.latest[rank])
         )
 
-    def _may_go_on(self, rank: int, request_dropped: bool) -> bool:
+    def _may_still_act(self, rank: int, request_dropped: bool) -> bool:
+        """Return whether a waiting rank still uses the CPU, or has a thread that could send."""
         before, after = self._previous[rank], self.latest[rank]
         computing = after.cpu_seconds - before.cpu_seconds >= IDLE * (after.when - before.when)
         if request_dropped and before.in_wait and after.in_wait:

@@ -113,10 +113,6 @@ def _kernel(name: str, parameters: list[str]) -> Callable[..., Any]:
     return torch.compiler.disable(kernel)
 
 
-def work_of(future: torch.futures.Future[Any]) -> dist.Work:
-    return torch._C._distributed_c10d._create_work_from_future(future)
-
-
 def unseen_maximum(value: float, group: dist.ProcessGroup) -> Callable[[], float]:
     """Start an all-reduce that no listener sees, and return a function that waits for it."""
     tensor, options = torch.tensor([value], dtype=torch.float64), dist.AllreduceOptions()

@@ -75,7 +75,10 @@ def deadlock_error(
     returned: Collection[int],
     dropped: Mapping[int, str],
 ) -> CollectiveError:
-    """`lines` has the current line of every running rank, and `dropped` the dropped requests."""
+    """Build the error for ranks that all wait for each other.
+
+    `lines` has the current line of every running rank, and `dropped` the dropped requests.
+    """
     waits = {rank: unanswered.get(rank) or Wait("waits", line) for rank, line in lines.items()}
     headline = "every rank that is still running waits for another, so none can go on."
     others = dict.fromkeys(returned, RETURNED)

@@ -79,14 +79,18 @@ def _communicates(frame: FrameType) -> bool:
 
 
 def _waits_for_a_thread(frame: FrameType) -> bool:
-    """A join, an event, a queue or a future, with no time limit: only a thread can end it."""
+    """Return whether the frame waits, with no time limit, for something that a thread must do.
+
+    That is a join, an event, a queue or a future.
+    """
     if frame.f_code.co_filename != threading.__file__:
         return False
     return frame.f_locals.get("timeout", 0) in (None, -1)
 
 
 def _can_still_act(thread: threading.Thread, frame: FrameType) -> bool:
-    """Libraries keep threads, such as tqdm's monitor, that never communicate. Those don't count."""
+    """Return whether this thread might yet issue a collective."""
+    # Libraries keep threads, such as tqdm's monitor, that never communicate. Those don't count.
     if _communicates(frame) or _waits_for_a_thread(frame):
         return False
     if isinstance(thread, threading.Timer) or not thread.daemon and not _idle_in_a_pool(frame):

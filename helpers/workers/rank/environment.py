@@ -16,6 +16,7 @@ from helpers.workers.messages import Job
 
 
 def adopt(job: Job, rank: int) -> None:
+    """Give this process the caller's directory, path, variables and logging, and new seeds."""
     os.chdir(job.cwd)
     sys.path[:] = job.path
     linecache.cache.update(job.cell_sources)
@@ -24,9 +25,8 @@ def adopt(job: Job, rank: int) -> None:
     os.environ.update(job.environ, RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(job.world_size)
     os.environ.setdefault("OMP_NUM_THREADS", str(job.threads))
-    if (
-        job.backend == "gloo"
-    ):  # Without this, accelerate joins no group, and each rank trains alone.
+    if job.backend == "gloo":
+        # Without this, accelerate joins no group, and each rank trains alone.
         os.environ["ACCELERATE_USE_CPU"] = "true"
     tempfile.tempdir = None  # It was worked out from the environment of an earlier time.
     listen_on_loopback()
@@ -46,5 +46,6 @@ def adopt(job: Job, rank: int) -> None:
 
 
 def listen_on_loopback() -> None:
-    """With no interface named, gloo listens on the address of the machine's host name."""
+    """Make gloo and nccl accept connections from this machine only."""
+    # With no interface named, gloo listens on the address of the machine's host name.
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback_interface()

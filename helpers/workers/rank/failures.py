@@ -36,6 +36,7 @@ _LOST_PEER = ("gloo/transport", "gloo\\transport", "Connection closed by peer", 
 
 
 def describe(error: BaseException) -> Failed:
+    """Turn an exception into the message for the caller, with its traceback and the likely fix."""
     when, where = time.monotonic(), source.name_origin(error)
     if isinstance(error, SystemExit):
         what = f"called sys.exit({'' if error.code is None else repr(error.code)})"

@@ -52,6 +52,7 @@ def serve_in_fork(requests: int, log: int) -> NoReturn:
 
 
 def _serve_launch(session: socket.socket, requests: socket.socket) -> None:
+    """Fork one launch's ranks, report their exit codes, and kill them when the session closes."""
     pids: list[int] = []
     scratch = None
     with Connection(os.dup(session.fileno())) as caller:
@@ -87,7 +88,8 @@ def _serve_launch(session: socket.socket, requests: socket.socket) -> None:
 
 
 def _exit_code(pid: int) -> int | None:
-    """Leave the child unreaped, so that no other process can get its pid before the kill."""
+    """Return a child's exit code, or minus its signal's number. None while it runs."""
+    # Leave the child unreaped, so that no other process can get its pid before the kill.
     if (status := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | os.WNOHANG)) is None:
         return None
     return status.si_status if status.si_code == os.CLD_EXITED else -status.si_status

@@ -15,6 +15,8 @@ from helpers.workers.rank.store import RankStore
 
 
 class Listener:
+    """Reads the caller's messages, and puts `Start` and `Reset` in `orders` for the main thread."""
+
     def __init__(self, inbox: int, outbox: int) -> None:
         self._inbox = open(inbox, "rb")  # noqa: SIM115
         self.caller = Sender(open(outbox, "wb", buffering=0))  # noqa: SIM115
@@ -22,7 +24,7 @@ class Listener:
         self.orders: queue.SimpleQueue[messages.Start | messages.Reset] = queue.SimpleQueue()
         self._scratch = ""
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._leave_the_pipes)
+            os.register_at_fork(after_in_child=self._disconnect_child)
 
     def start(self) -> None:
         # Unlike a `threading.Thread`, this one is in no list that the user's code can see or join.
@@ -48,8 +50,9 @@ class Listener:
             kill_tree(os.getpid(), only_its_group=True)
             os._exit(1)
 
-    def _leave_the_pipes(self) -> None:
-        """A forked DataLoader worker must not speak for the rank, nor hide its death."""
+    def _disconnect_child(self) -> None:
+        """Disconnect a child that the rank has forked from the caller."""
+        # A forked DataLoader worker must not speak for the rank, nor hide its death.
         nowhere = os.open(os.devnull, os.O_RDWR)
         for pipe in (self._inbox, self.caller.pipe):
             os.dup2(nowhere, pipe.fileno())
@@ -59,7 +62,8 @@ class Listener:
 
 
 def _refuse_collective(call: operators.OperatorCall) -> None:
-    """A fork has none of gloo's threads, so its collective would wait forever."""
+    """Raise for a collective that is called in a child of the rank."""
+    # A fork has none of gloo's threads, so its collective would wait forever.
     raise RuntimeError(
         f"{call.name} was called in a child process of the rank, such as a DataLoader worker. "
         "Only the rank itself is in the process group: move the call out of the dataset."

@@ -30,6 +30,7 @@ def run(inbox: int, outbox: int) -> NoReturn:
 
 
 def run_job(start: Start, listener: Listener) -> Returned | Failed:
+    """Set this process up as a rank, call the user's function, and return how that ended."""
     job, caller, our_pid = start.job, listener.caller, os.getpid()
     rank.number = start.rank
     outcome: Returned | Failed

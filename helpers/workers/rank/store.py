@@ -13,7 +13,10 @@ from helpers.workers.pipes import Sender
 
 
 class RankStore(dist.Store):
-    """Answers arrive through `answer`, from the listening thread."""
+    """A `dist.Store` that sends each request to the caller, and waits for the answer.
+
+    Answers arrive through `answer`, from the listening thread.
+    """
 
     def __init__(self, caller: Sender) -> None:
         super().__init__()

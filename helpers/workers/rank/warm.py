@@ -23,6 +23,7 @@ from helpers.workers.rank.warm_up import warm_up
 
 
 def run(inbox: int, outbox: int, libraries: tuple[str, ...]) -> NoReturn:
+    """Serve launches until the caller ends this process, with a reset after each."""
     try:
         _serve(inbox, outbox, libraries)
     except BaseException:

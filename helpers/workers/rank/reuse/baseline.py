@@ -36,6 +36,8 @@ def _has_finalizer(obj: object) -> bool:
 
 
 class Baseline:
+    """Records this process's state when it is made. `restore` goes back to that state."""
+
     def __init__(self, leave_out: list[Any]) -> None:
         """`leave_out` are objects that another thread of ours changes."""
         self._process = psutil.Process()
@@ -79,7 +81,8 @@ class Baseline:
         return self._object_held_by_c() or self._memory_kept()
 
     def _module_that_cannot_be_unloaded(self) -> str:
-        """Dropping a module undoes its Python. It cannot undo C code, or what PyTorch told C++."""
+        """Name a newly imported module whose effects cannot be undone, or return ""."""
+        # Dropping a module undoes its Python. It cannot undo C code, or what PyTorch told C++.
         for name, module in list(sys.modules.items()):
             if name not in self._modules:
                 loader = getattr(module, "__dict__", {}).get("__loader__")
@@ -100,7 +103,8 @@ class Baseline:
         return ""
 
     def _object_held_by_c(self) -> str:
-        """No Python object from before points to a new one any more. So C holds any that lives."""
+        """Describe an object of the launch that is still alive, or return ""."""
+        # No Python object from before points to a new one any more. So C holds any that lives.
         for obj in gc.get_objects():
             if issubclass(type(obj), _CAN_CARRY_STATE):
                 return f"C code still holds a {type(obj).__name__} ({getattr(obj, '__name__', '')})"

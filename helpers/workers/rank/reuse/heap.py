@@ -38,6 +38,8 @@ _EMPTY = object()  # Stands for a slot or a cell that has no value.
 
 
 class HeapSnapshot:
+    """A record of what every Python object holds, to which `roll_back` returns them."""
+
     def __init__(self, leave_out: list[Any]) -> None:
         """Remember the contents of every object, except `leave_out` and their attributes."""
         leave_out = [self, *leave_out]
@@ -120,7 +122,10 @@ class HeapSnapshot:
                     slot.__delete__(obj)
 
     def _accept_new_containers(self, obj: Any, before: list[Any]) -> bool:
-        """Python makes some containers on first use, and they cannot be removed. Watch them too."""
+        """Return whether `obj` differs only by containers that Python made on first use.
+
+        Those cannot be removed, so they are accepted, and watched from now on.
+        """
         old, now = {id(x): x for x in before}, {id(x): x for x in gc.get_referents(obj)}
         added = [now[key] for key in now.keys() - old.keys()]
         removed = [old[key] for key in old.keys() - now.keys()]
@@ -185,7 +190,10 @@ class _Block:
 
 
 class _FunctionBlock(_Block):
-    """A function has all its pointers in one struct. Reading that is much quicker."""
+    """A block of functions, compared by the bytes of their C structs.
+
+    A function has all its pointers in one struct, and reading that is much quicker.
+    """
 
     def __init__(self, objects: list[Any]) -> None:
         header = object.__basicsize__  # It has the reference count, which changes all the time.
@@ -270,7 +278,8 @@ def _read_slot(slot: Any, obj: Any) -> Any:
 
 
 def _put_back_dict(now: Any, before: dict[Any, Any]) -> None:
-    """Change only what differs, since this may be the globals of code that is running."""
+    """Give a dict its earlier items, in their earlier order."""
+    # Change only what differs, since this may be the globals of code that is running.
     # A subclass's own methods could do anything. An OrderedDict's are needed, to keep its order.
     base: Any = OrderedDict if issubclass(type(now), OrderedDict) else dict
     for key in [key for key in base.keys(now) if key not in before]:
@@ -285,7 +294,8 @@ def _put_back_dict(now: Any, before: dict[Any, Any]) -> None:
 
 
 def _put_back_class(cls: type, now: dict[str, Any], before: dict[str, Any]) -> None:
-    """A class must be changed with `setattr`, or Python goes on using its cached methods."""
+    """Give a class its earlier attributes."""
+    # A class must be changed with `setattr`, or Python goes on using its cached methods.
     # Python refuses `type`'s own method if a metaclass written in C, such as pybind11's, has one.
     for name in now.keys() - before.keys():
         try:

@@ -104,7 +104,8 @@ def _standard_streams() -> list[Any]:
 
 
 def _environment() -> Setting:
-    """`os.environ` is only a copy. The real variables are written by `putenv` and `unsetenv`."""
+    """Return a setting that undoes a launch's changes to environment variables."""
+    # `os.environ` is only a copy. The real variables are written by `putenv` and `unsetenv`.
     stock_put, stock_unset, original = os.putenv, os.unsetenv, dict(os.environ)
 
     def putenv(name: Any, value: Any) -> None:
@@ -128,7 +129,8 @@ def _environment() -> Setting:
 
 
 def _c_libraries() -> Setting:
-    """Code that is called through `ctypes` can change anything."""
+    """Return a setting that changes when a library is loaded with `ctypes`."""
+    # Code that is called through `ctypes` can change anything.
     stock = ctypes.CDLL.__init__
 
     def load(library: ctypes.CDLL, name: Any, *args: Any, **kwargs: Any) -> None:
@@ -141,7 +143,8 @@ def _c_libraries() -> Setting:
 
 
 def _cpp_warnings() -> Setting:
-    """PyTorch's C++ gives many warnings once per process. A used rank would leave those out."""
+    """Return a setting that changes when PyTorch's C++ gives a warning."""
+    # PyTorch's C++ gives many warnings once per process. A used rank would leave those out.
     stock = warnings._showwarnmsg  # type: ignore[attr-defined]
 
     def show(warning: warnings.WarningMessage) -> None:

@@ -8,7 +8,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Setting:
-    """Something that can be read. If it cannot be written too, a change means a new rank."""
+    """One piece of state, with how to read it and, if possible, how to write it back.
+
+    If a launch changes one that has no `write`, the rank is replaced.
+    """
 
     name: str
     read: Callable[[], Any]

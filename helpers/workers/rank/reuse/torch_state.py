@@ -45,9 +45,10 @@ def settings() -> list[Setting]:
 
 
 def _create_all_operators() -> None:
-    """`torch.ops` makes an operator's object on first use, and C++ then keeps a bare pointer to it.
+    """Make the Python object of every operator now, before the snapshot.
 
-    If a rollback freed that object, the next launch would crash. So all are made beforehand.
+    `torch.ops` makes an operator's object on first use, and C++ then keeps a bare pointer to it. If
+    a rollback freed that object, the next launch would crash.
     """
     for qualified in _C._dispatch_get_all_op_names():
         namespace, name, overload = re.split(r"::|\.", f"{qualified}.default")[:3]
@@ -133,7 +134,10 @@ def _read_flag(getter: Any) -> str:
 
 
 def _other_setters() -> list[Setting]:
-    """Calling any other setter, even one that a newer PyTorch adds, counts as a change."""
+    """Return a setting for each remaining setter, which changes whenever the setter is called.
+
+    They are found by their names, so those that a newer PyTorch adds are covered too.
+    """
     found = []
     for name, function in list(vars(_C).items()):
         if type(function) is not types.BuiltinFunctionType or not _SETTER.search(name):
