@@ -6,7 +6,7 @@ from pathlib import Path
 
 from helpers.cli._reports import check_destination, write_report
 
-HELP = "run a training script for GPUs on CPU ranks, and hold it against one device"
+HELP = "run a training script for GPUs on CPU ranks, and compare it with one device"
 INCOMPLETE = 3
 
 
