@@ -57,7 +57,7 @@ class Record:
     """One rank's first step."""
 
     weights: list[Piece] = field(default_factory=list)  # With the buffers, before the step.
-    digests: dict[str, int] = field(default_factory=dict)  # Of each weight that it holds whole.
+    digests: dict[tuple[str, int], int] = field(default_factory=dict)  # By piece, on every rank.
     gradient: list[Piece] = field(default_factory=list)  # As the optimizer got it.
     unclipped: list[Piece] | None = None  # As the last clipping got it.
     clipping_norm: float | None = None  # The length that this clipping measured.

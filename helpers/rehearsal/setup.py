@@ -220,5 +220,11 @@ def _format_traceback(error: BaseException) -> str:
     """Leave out our own wrappers, which can stand between any two frames of the script."""
     ours = ownership.HELPERS, "<frozen runpy>"
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    report.stack[:] = [
+        frame
+        for frame in report.stack
+        if not frame.filename.startswith(ours)
+        # Each of our modes adds these two frames of PyTorch's.
+        and "handle_torch_function" not in f"{frame.name} {frame.line}"
+    ]
     return "".join(report.format()).rstrip()

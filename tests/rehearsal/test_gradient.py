@@ -262,3 +262,24 @@ def test_a_second_network_is_named_as_not_compared():
     report = rehearse_edited({"optimizer =": second, STEP: step}, steps=3)
     assert report.findings == [] and "The gradient of the other optimizers" in topics(report)
     assert not any("accumulation" in remark for remark in report.remarks)
+
+
+def test_shards_that_are_also_replicated():
+    mesh = (
+        "dist.init_device_mesh('cuda', (max(1, world // 2), min(2, world)), mesh_dim_names=names)"
+    )
+    edits = {WRAP: FSDP2[WRAP].replace("model = f(net)", f"model = f(net, mesh={mesh})")}
+    hybrid = edits, {"f(net.head); ": "names = 'copies', 'shards'; "}, NO_SAVE
+    [found] = rehearse_edited(*hybrid, devices=4, steps=2).findings  # Each rank has its own seed.
+    assert "start with different values" in found.problem
+    report = rehearse_edited(*hybrid, {"seed(rank)": "seed(0)"}, devices=4, steps=2)
+    assert report.findings == [] and report.gradient_gap < 1e-4, report
+
+
+def test_sparse_gradients():
+    edits = {
+        "nn.Linear(4, 8)": "nn.EmbeddingBag(9, 8, sparse=True)",
+        "body(x)": "body(x.long() % 9)",
+    }
+    report = rehearse_edited(edits, NO_BATCHNORM, steps=2)
+    assert report.findings == [] and report.gradient_gap < 1e-4, report.traceback

@@ -97,7 +97,7 @@ class _Comparer:
         elif unequal := unequal_weights(ranks):
             cause = f"The ranks start with different values of {name_some(unequal)}."
             fix = (
-                "DDP copies only what it wraps. Load or seed every other model alike on all ranks."
+                "Load or seed them alike on all ranks. Only DDP copies rank 0's, of what it wraps."
             )
             self._warn(whole.gap, cause, fix)
         else:

@@ -1,6 +1,7 @@
 """Reading the records of a first step: its shares, its gradient and the terms of its loss."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from textwrap import shorten
@@ -142,9 +143,6 @@ def had_the_same_input(test: Test) -> bool:
 
 def unequal_weights(ranks: list[Record]) -> list[str]:
     """Name the weights with which the ranks started differently. A replay hides that."""
-    first = ranks[0].digests
-    return [
-        name
-        for name in first
-        if any(r.digests.get(name, first[name]) != first[name] for r in ranks)
-    ]
+    copies = {(piece, digest) for record in ranks for piece, digest in record.digests.items()}
+    versions = Counter(piece for piece, _ in copies)
+    return list({piece[0]: None for piece in ranks[0].digests if versions[piece] > 1})

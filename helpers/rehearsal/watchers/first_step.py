@@ -183,10 +183,8 @@ class FirstStep(TorchFunctionMode):
         self._models.append(model)
         holdings = self._holdings(first=len(self._models) - 1)
         if not self._replay:
-            unsharded = (
-                h for h in holdings if isinstance(h.tensor, nn.Parameter) and not h.is_sharded
-            )
-            self._record.digests |= {holding.name: digest(holding.tensor) for holding in unsharded}
+            weights = (h for h in holdings if isinstance(h.tensor, nn.Parameter))
+            self._record.digests |= {(h.name, h.start): digest(h.values(h.tensor)) for h in weights}
             self._record.weights += [h.piece(h.tensor) for h in holdings if self._should_record(h)]
             return
         for holding in holdings:
