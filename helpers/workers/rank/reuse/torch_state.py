@@ -19,6 +19,7 @@ COMMON_MODULES = (
     "torch.utils.serialization",
     "torch._subclasses.schema_check_mode",
     "numpy.ma",
+    "wrapt",  # The guards import it, and with them `helpers.memory`.
 )
 
 _C: Any = torch._C
