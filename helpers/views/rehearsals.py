@@ -55,7 +55,9 @@ def _draw_gaps(picture: Picture, sheet: Axes, report: Rehearsal) -> None:
     shown = range(0, len(names), math.ceil(len(names) / _MOST_LAYER_NAMES))
     labels = [name if len(name) <= 18 else f"…{name[-17:]}" for name in names]
     axes.set_xticks(shown, [labels[index] for index in shown], size=8.5, parse_math=False)
-    note = "Each bar is a layer, or a weight of the model itself. Under the dotted line is rounding."
+    note = (
+        "Each bar is a layer, or a weight of the model itself. Under the dotted line is rounding."
+    )
     write(sheet, 0.9, -0.2, note, size=8.5, color=_GREY)
 
 
