@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,7 +50,7 @@ class FirstLayerInput:
     """Enough of what entered the model to tell whether two runs had the same samples there."""
 
     squares: float = 0.0  # Their sum, for floats. Padding with zeros adds nothing.
-    counts: dict[int, int] = field(default_factory=dict)  # How often each token came.
+    counts: Counter[int] = field(default_factory=Counter)  # How often each token came.
 
 
 @dataclass

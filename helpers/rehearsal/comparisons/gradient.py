@@ -107,8 +107,7 @@ class _Comparer:
     def _ranks_as_they_are(self) -> list[Record]:
         """The rehearsal's own first step will do, unless BatchNorm or its size is in the way."""
         ranks, batch = records_of(self._run, "the ranks"), max(self._sizes.shares)
-        # One device holds the activations of every share at once, and their gradients.
-        needed = 2 * len(shares_of(ranks)) * max(record.activation_bytes for record in ranks)
+        needed = _bytes_as_one_batch(ranks, len(shares_of(ranks)))
         part = min(free_memory() / 2 / max(needed, 1), _MOST_MICRO_BATCHES / self._sizes.accumulate)
         if part < 1 and ranks[0].batches:
             least = self._sizes.devices if self._sizes.strategy == "dp" else 1
@@ -118,8 +117,7 @@ class _Comparer:
         return records_of(self._rerun(self._run.plan.devices, self._probe, None), "the ranks")
 
     def _joined(self, ranks: list[Record], shares: list[Share]) -> Replay:
-        needed = 2 * len(shares) * max(record.activation_bytes for record in ranks)
-        if needed > free_memory():
+        if _bytes_as_one_batch(ranks, len(shares)) > free_memory():
             raise NotCompared("the samples of a step do not fit in memory as one batch")
         batches = {key: [share.batches[key] for share in shares] for key in shares[0].batches}
         try:
@@ -334,3 +332,8 @@ class _Comparer:
         self.result.findings.append(
             finding(CODE, problem, fix, layer=layer, line=line or self._line, severity=severity)
         )
+
+
+def _bytes_as_one_batch(ranks: list[Record], shares: int) -> int:
+    """Estimate what one device needs: the activations of every share, and their gradients."""
+    return 2 * shares * max(record.activation_bytes for record in ranks)

@@ -11,7 +11,6 @@ import pickle
 import random
 import sys
 import traceback
-from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
@@ -240,7 +239,7 @@ class FirstStep(TorchFunctionMode):
         if x.is_floating_point():
             entered.squares += x.detach().double().square().sum().item()
         else:
-            entered.counts = Counter(entered.counts) + Counter(x.flatten().tolist())
+            entered.counts.update(x.flatten().tolist())
 
     def before_backward(self) -> None:
         record = self._record
