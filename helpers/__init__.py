@@ -3,6 +3,8 @@
 Names are loaded on first use, so that a rank imports only what it needs.
 """
 
+# ruff: noqa: F401  (the imports are for editors and mypy, which cannot follow `__getattr__`)
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -21,27 +23,6 @@ if TYPE_CHECKING:
     from helpers.workers.errors import CollectiveError, WorkerError
     from helpers.workers.launcher import launch, prepare
 
-__all__ = [
-    "CollectiveError",
-    "WorkerError",
-    "audit",
-    "check",
-    "claim",
-    "device",
-    "expect_error",
-    "hint",
-    "launch",
-    "memory",
-    "prepare",
-    "progress",
-    "record_collectives",
-    "rehearse",
-    "summary",
-    "timing",
-    "views",
-    "virtual_devices",
-]
-
 _HOMES = {
     "CollectiveError": "workers.errors",
     "WorkerError": "workers.errors",
@@ -59,6 +40,7 @@ _HOMES = {
     "summary": "labbook.summarizing",
     "virtual_devices": "emulation.devices",
 }
+__all__ = sorted([*_HOMES, "memory", "timing", "views"])
 
 
 def __getattr__(name: str) -> Any:

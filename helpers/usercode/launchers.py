@@ -2,11 +2,11 @@
 
 import argparse
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, MutableMapping
+from types import FrameType
 
 from helpers.usercode import ownership
-from helpers.usercode.patching import Patches, caller_of_patch
+from helpers.usercode.patching import Patches, Stock, caller_of_patch
 
 TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 _SRUN_RANKS = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS")
@@ -23,7 +23,7 @@ def answer_as_srun(devices: int, on_asking: Callable[[], None], patches: Patches
         int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), devices
     )
 
-    def look_up(stock: Any, environment: Any, name: Any) -> Any:
+    def look_up(stock: Stock, environment: MutableMapping[str, str], name: str) -> str:
         if name in variables and _cannot_do_without(name, caller_of_patch()):
             on_asking()
             environment.update(variables)
@@ -33,9 +33,10 @@ def answer_as_srun(devices: int, on_asking: Callable[[], None], patches: Patches
     patches.wrap(type(os.environ), "__getitem__", look_up)
 
 
-def _cannot_do_without(name: str, frame: Any) -> bool:
-    """`os.environ[name]` needs it. With `in`, or with a default, the script has another way."""
-    while frame.f_code.co_name in ("get", "getenv"):
+def _cannot_do_without(name: str, frame: FrameType) -> bool:
+    """Return whether the user's code, at `frame`, would fail without this variable."""
+    # `os.environ[name]` needs it. With `in`, or with a default, the script has another way.
+    while frame.f_back and frame.f_code.co_name in ("get", "getenv"):
         if frame.f_locals.get("default") is not None or name not in _SRUN_RANKS:
             return False
         frame = frame.f_back
@@ -59,14 +60,11 @@ def _srun_variables(task: int, tasks: int, devices: int) -> dict[str, str]:
 def pass_local_rank(on_passing: Callable[[], None], patches: Patches) -> None:
     """Fill in a script's own `--local_rank` argument, as `torch.distributed.launch` does."""
 
-    def add_argument(stock: Any, parser: Any, *names: Any, **options: Any) -> Any:
+    def add_argument(stock: Stock, parser: object, *names: str, **options: object) -> object:
         action = stock(parser, *names, **options)
         is_users = ownership.is_users(caller_of_patch().f_code.co_filename)
-        if (
-            is_users
-            and {"--local_rank", "--local-rank"} & set(names)
-            and "LOCAL_RANK" in os.environ
-        ):
+        is_local_rank = "--local_rank" in names or "--local-rank" in names
+        if is_users and is_local_rank and "LOCAL_RANK" in os.environ:
             if str(action.default) != os.environ["LOCAL_RANK"]:
                 on_passing()
             # argparse converts a default that is a string, as it would the argument.
@@ -77,5 +75,5 @@ def pass_local_rank(on_passing: Callable[[], None], patches: Patches) -> None:
 
 
 def pretend_terminal(patches: Patches) -> None:
-    """A script's output goes to a file here, but its progress bar may ask for a width."""
+    """Give a progress bar the terminal's width, although the script's output goes to a file."""
     patches.wrap(os, "get_terminal_size", lambda *_: os.terminal_size((80, 24)))

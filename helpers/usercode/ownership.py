@@ -1,7 +1,9 @@
 """The one definition of "the user's code": whatever is not Python's, a library's or ours."""
 
 import os
+import sys
 import sysconfig
+from collections.abc import Iterator
 from functools import cache
 from types import FrameType
 
@@ -31,6 +33,14 @@ def is_library(file: str) -> bool:
 def is_users(file: str) -> bool:
     """Whether the user wrote this file. Generated code, as of a dataclass, is nobody's."""
     return file != "<string>" and not is_library(file)
+
+
+def calling_frames() -> Iterator[FrameType]:
+    """Yield the frames of this thread's stack, from the caller outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def users_frame(frame: FrameType | None) -> FrameType | None:

@@ -14,6 +14,9 @@ from unittest.mock import patch
 
 import torch
 
+# The original function, which `Patches.wrap` passes to its replacement.
+Stock = Callable[..., Any]
+
 
 class Patches(ExitStack):
     """Replacements that are undone when this closes, or kept for good if it never does."""
@@ -23,16 +26,21 @@ class Patches(ExitStack):
         self._open = True
         self.callback(setattr, self, "_open", False)
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         _require(owner, name)
         self.add(owner, name, value)
 
-    def add(self, owner: Any, name: str, value: Any) -> None:
+    def add(self, owner: object, name: str, value: object) -> None:
         """Set an attribute that need not exist yet."""
         self.enter_context(patch.object(owner, name, value, create=True))
 
     def wrap(
-        self, owner: Any, name: str, change: Callable[..., Any], *aliases: Any, since: str = ""
+        self,
+        owner: object,
+        name: str,
+        change: Callable[..., object],
+        *aliases: object,
+        since: str = "",
     ) -> None:
         """Turn a call of `owner.name(...)` into `change(stock, ...)`.
 
@@ -45,15 +53,36 @@ class Patches(ExitStack):
         stock = getattr(owner, name)
 
         @functools.wraps(stock)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             # A module that did `from torch.cuda import ...` in the block keeps this wrapper.
             return change(stock, *args, **kwargs) if self._open else stock(*args, **kwargs)
 
         for place in (owner, *aliases):
             self.set(place, name, wrapper)
 
+    def before(
+        self, owner: object, name: str, watch: Callable[..., object], *aliases: object
+    ) -> None:
+        """Call `watch(...)` before each call of `owner.name(...)`, with the same arguments."""
 
-def _require(owner: Any, name: str) -> None:
+        def watch_and_call(stock: Stock, /, *args: object, **kwargs: object) -> object:
+            watch(*args, **kwargs)
+            return stock(*args, **kwargs)
+
+        self.wrap(owner, name, watch_and_call, *aliases)
+
+    def after(self, owner: object, name: str, watch: Callable[..., object]) -> None:
+        """Call `watch(self)` after each call of a method, such as a class's `__init__`."""
+
+        def call_and_watch(stock: Stock, /, *args: object, **kwargs: object) -> object:
+            result = stock(*args, **kwargs)
+            watch(args[0])
+            return result
+
+        self.wrap(owner, name, call_and_watch)
+
+
+def _require(owner: object, name: str) -> None:
     if not hasattr(owner, name):
         raise AttributeError(
             f"Batch Lab must replace {getattr(owner, '__name__', owner)}.{name}, and the installed "

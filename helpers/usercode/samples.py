@@ -5,16 +5,17 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from numbers import Real
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
+Sample = TypeVar("Sample")
 _MOST_FIELDS = 16
 
 
-def _fields(value: Any) -> list[Any] | None:
+def _fields(value: object) -> list[object] | None:
     """List the parts of a tuple, list, dict, dataclass or other object. None if it has none."""
     if isinstance(value, Tensor | np.ndarray | Image | str | bytes) or callable(value):
         return None
@@ -27,7 +28,7 @@ def _fields(value: Any) -> list[Any] | None:
     return list(vars(value).values()) if hasattr(value, "__dict__") else None
 
 
-def leaves(value: Any, depth: int = 6) -> Iterator[Any]:
+def leaves(value: object, depth: int = 6) -> Iterator[object]:
     """Yield the tensors, images, numbers and texts in a sample."""
     fields = _fields(value) if depth else None  # An object may refer to itself.
     if fields is None:
@@ -37,12 +38,12 @@ def leaves(value: Any, depth: int = 6) -> Iterator[Any]:
             yield from leaves(part, depth - 1)
 
 
-def sample_bytes(sample: Any) -> int:
+def sample_bytes(sample: object) -> int:
     """Estimate a sample's size. A number counts 8 bytes, as it would in a tensor."""
     return max(1, sum(map(_leaf_bytes, leaves(sample))))
 
 
-def _leaf_bytes(leaf: Any) -> int:
+def _leaf_bytes(leaf: object) -> int:
     if isinstance(leaf, Tensor):
         return leaf.numel() * leaf.element_size()
     if isinstance(leaf, Image):
@@ -52,7 +53,7 @@ def _leaf_bytes(leaf: Any) -> int:
     return leaf.nbytes if isinstance(leaf, np.ndarray) else 8
 
 
-def labels_of(sample: Any) -> list[tuple[int, int]]:
+def labels_of(sample: object) -> list[tuple[int, int]]:
     """List the single whole numbers in a sample, each with its position. A long list has none."""
     found = []
     for position, leaf in enumerate(islice(leaves(sample), _MOST_FIELDS + 1)):
@@ -65,13 +66,13 @@ def labels_of(sample: Any) -> list[tuple[int, int]]:
     return found
 
 
-def sizes_vary(samples: list[Any]) -> bool:
-    """Small differences do not count: they may be only in a file name."""
+def sizes_vary(samples: Sequence[object]) -> bool:
+    """Return whether the samples differ in size, by more than a file name could explain."""
     sizes = [sample_bytes(sample) for sample in samples]
     return max(sizes) > 1.25 * min(sizes)
 
 
-def largest_first(samples: list[Any]) -> list[Any]:
+def largest_first(samples: list[Sample]) -> list[Sample]:
     """Move to the front the largest sample, and the one that is largest in each field.
 
     A batch is padded field by field, and the longest source may not have the longest target.
@@ -84,13 +85,13 @@ def largest_first(samples: list[Any]) -> list[Any]:
     return [samples[index] for index in dict.fromkeys(order)]
 
 
-def fingerprint(sample: Any) -> int:
+def fingerprint(sample: object) -> int:
     """Hash a sample's contents."""
     digest = hashlib.sha256()
     for leaf in leaves(sample):
         if isinstance(leaf, Tensor):
             dense = leaf.detach().cpu().to_dense()
             leaf = (dense.double() if dense.is_floating_point() else dense).numpy()
-        has_bytes = isinstance(leaf, np.ndarray | Image)
-        digest.update(leaf.tobytes() if has_bytes else repr(leaf).encode())
+        data = leaf.tobytes() if isinstance(leaf, np.ndarray | Image) else repr(leaf).encode()
+        digest.update(data)
     return int.from_bytes(digest.digest()[:8])
