@@ -31,7 +31,7 @@ from torch.nn.parallel import DistributedDataParallel
 from helpers import launch, prepare
 from helpers.workers.caller.forked import ensure_server
 from helpers.workers.caller.warm_pool import pool
-from helpers.workers.system import START_METHOD
+from helpers.workers.startup import START_METHOD
 
 REPEATS = 15
 

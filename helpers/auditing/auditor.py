@@ -32,8 +32,7 @@ from helpers.memory.strategies.units import unit_names
 from helpers.usercode.ownership import is_users
 from helpers.workers import torchrun
 from helpers.workers.launcher import prepare
-from helpers.workers.preloading import preloaded
-from helpers.workers.system import start_method
+from helpers.workers.startup import preloaded, start_method
 
 if TYPE_CHECKING:  # It takes a second to import.
     from torch.distributed.fsdp import MixedPrecisionPolicy

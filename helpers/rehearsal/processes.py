@@ -20,8 +20,7 @@ from helpers.rehearsal.fork_server import Request
 from helpers.usercode import launchers
 from helpers.usercode.ownership import HELPERS
 from helpers.workers.launcher import launch
-from helpers.workers.preloading import preloaded
-from helpers.workers.system import start_method
+from helpers.workers.startup import preloaded, start_method
 
 # Python imports `sitecustomize` as it starts. So this reaches every Python that the script starts,
 # by `mp.spawn` or in any other way. If it failed, Python would go on without the guards.

@@ -21,7 +21,7 @@ from helpers.rehearsal.run import Run
 from helpers.usercode.machine import free_memory
 from helpers.workers import rank, torchrun
 from helpers.workers.launcher import MOST_RANKS
-from helpers.workers.system import start_method
+from helpers.workers.startup import start_method
 
 # Before it has any model. A fork shares the libraries' pages with the other ranks.
 _BYTES_OF_A_RANK = {"fork": 120 * 2**20, "spawn": 400 * 2**20}

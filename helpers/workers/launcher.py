@@ -21,7 +21,7 @@ from helpers.workers.caller.group import RankGroup
 from helpers.workers.caller.supervisor import Supervisor
 from helpers.workers.errors import CollectiveError, WorkerError
 from helpers.workers.messages import Job
-from helpers.workers.system import start_method
+from helpers.workers.startup import start_method
 
 T = TypeVar("T")
 MOST_RANKS = 64

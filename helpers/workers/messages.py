@@ -1,5 +1,6 @@
 """Everything that the caller and a rank say to each other."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,6 +29,10 @@ class Job:
     loggers: list[LoggerSettings]
     cell_sources: dict[str, Any]
     scratch: str  # A folder that the ranks make, and whoever outlives the other side removes.
+
+    def crash_log(self, rank: int) -> str:
+        """Return the file to which a rank writes its stack if it crashes."""
+        return os.path.join(self.scratch, f"crash-{rank}.txt")
 
 
 # From the caller to a rank.

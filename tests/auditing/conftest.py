@@ -1,6 +1,6 @@
 import pytest
 
-from helpers.workers.preloading import preloaded
+from helpers.workers.startup import preloaded
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from helpers import check, launch
 from helpers.labbook.copies import learners_source
 from helpers.labbook.exercises import catalogue
 from helpers.workers.caller.warm_pool import pool
-from helpers.workers.system import START_METHOD
+from helpers.workers.startup import START_METHOD
 
 from .answers import BROKEN, RIGHT, WRONG, answer
 

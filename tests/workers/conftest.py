@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from helpers.workers.caller.warm_pool import pool
-from helpers.workers.system import START_METHOD, start_method
+from helpers.workers.startup import START_METHOD, start_method
 
 from .support import is_warm, leftovers, settled_pool
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from helpers import device, launch, record_collectives
 from helpers.workers import backends
-from helpers.workers.system import start_method
+from helpers.workers.startup import start_method
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from helpers import WorkerError, launch
 from helpers.workers.caller import forked
-from helpers.workers.system import START_METHOD, start_method
+from helpers.workers.startup import START_METHOD, start_method
 
 from .faults import FAULTS
 from .support import eventually, has_ended

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from helpers import device, launch, record_collectives
 from helpers.workers.caller import forked
-from helpers.workers.system import start_method
+from helpers.workers.startup import start_method
 
 linux_only = pytest.mark.skipif(start_method("gloo") != "fork", reason="needs the fork server")
 

@@ -19,8 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from helpers import WorkerError, course, launch, prepare, versions
 from helpers.workers.caller import warm_pool
-from helpers.workers.preloading import preloaded
-from helpers.workers.system import START_METHOD
+from helpers.workers.startup import START_METHOD, preloaded
 
 from . import leaks
 from .support import eventually, has_ended, settled_pool

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
 from helpers.emulation.stores import StoreForOneRank
+from helpers.processes.loopback import listen_on_loopback
 from helpers.rehearsal import events
 from helpers.rehearsal.watchers.state import Stock, Training, users_place
 from helpers.usercode import ownership
@@ -20,7 +21,6 @@ from helpers.workers.collectives import operators, waits
 from helpers.workers.collectives.announcing import Announcer
 from helpers.workers.collectives.recording import record_collectives
 from helpers.workers.pipes import Sender
-from helpers.workers.rank.environment import listen_on_loopback
 
 
 class Group:

@@ -12,11 +12,11 @@ import psutil
 
 from helpers.processes.starting import start_python, with_our_path
 from helpers.processes.trees import kill_tree
-from helpers.workers import preloading
+from helpers.workers import startup
 from helpers.workers.caller.connection import RankConnection, close_all
-from helpers.workers.caller.startup import startup_environment
 from helpers.workers.errors import WorkerError
 from helpers.workers.messages import Job
+from helpers.workers.startup import startup_environment
 
 _SERVER = "from helpers.workers.rank.fork_server import serve; serve()"
 # With this, `torch.cuda.is_available()` does not start CUDA, which a fork could then not use.
@@ -62,7 +62,7 @@ _servers: dict[bool, _Server] = {}  # By whether it preloads libraries.
 
 def ensure_server() -> _Server:
     """Start the fork server, without waiting for it, unless a fitting one runs."""
-    preloads = bool(preloading.modules.get())
+    preloads = bool(startup.preloaded_modules.get())
     server = _servers.get(preloads)
     if server and not (server.is_alive() and server.settings == startup_environment()):
         _servers.pop(preloads).close()
@@ -113,7 +113,7 @@ class ForkedRanks:
         try:
             with self._theirs:
                 socket.send_fds(self._server.requests, [b"."], [self._theirs.fileno()])
-            self._commands.send((job.world_size, job.scratch, preloading.modules.get()))
+            self._commands.send((job.world_size, job.scratch, startup.preloaded_modules.get()))
             for _ in range(job.world_size):
                 self._connections.append(self._request_rank())
                 yield self._connections[-1]

@@ -9,7 +9,7 @@ from helpers.processes.starting import start_python, with_our_path
 from helpers.processes.trees import is_alive, kill_tree
 from helpers.processes.watchdog import end_with_this_process
 from helpers.workers.caller.connection import RankConnection, close_all
-from helpers.workers.caller.startup import startup_environment
+from helpers.workers.startup import startup_environment
 
 # Windows passes on only the three standard streams. So the rank first moves stdin and stdout out
 # of the way, to carry messages, and points its descriptor 1 at stderr, for raw output.

@@ -12,7 +12,6 @@ from helpers.workers.caller.store import CallerStore
 from helpers.workers.collectives import reports
 from helpers.workers.collectives.checker import CollectiveChecker
 from helpers.workers.errors import WorkerError
-from helpers.workers.system import crash_log
 
 GRACE = 2.0  # Seconds for which an error that is already certain waits for a fuller explanation.
 _TIMEOUT_ADVICE = "Raise `timeout` if the work is only slow; otherwise look at the lines above."
@@ -113,7 +112,7 @@ class Supervisor:
         for rank in self._disconnected_at.keys() - self.results.keys() - self.failures.keys():
             code, when = self.group.processes.exit_code(rank), self._disconnected_at[rank]
             if code is not None or time.monotonic() > when + GRACE:
-                log, last = crash_log(self.group.job, rank), self.checker.calls.last_call.get(rank)
+                log, last = self.group.job.crash_log(rank), self.checker.calls.last_call.get(rank)
                 self.failures[rank] = describe_exit(code, log, last, when)
 
     def _raise_first_fault(self) -> None:

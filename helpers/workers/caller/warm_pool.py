@@ -7,10 +7,10 @@ import threading
 import time
 
 from helpers import versions
-from helpers.workers import preloading
+from helpers.workers import startup
 from helpers.workers.caller.process import RankProcess, stop_all
-from helpers.workers.caller.startup import startup_environment
 from helpers.workers.messages import Job
+from helpers.workers.startup import startup_environment
 
 IDLE_SECONDS = 180.0
 MOST_IDLE = 8
@@ -60,7 +60,7 @@ class WarmPool:
     def take(self, count: int) -> list[RankProcess]:
         """Hand out the ranks from 0 up to `count`. Some may still be starting."""
         self._stop_keeper()
-        self.libraries = tuple(sorted({*self.libraries, *preloading.modules.get()}))
+        self.libraries = tuple(sorted({*self.libraries, *startup.preloaded_modules.get()}))
         needed = startup_environment(), self.libraries
         alive = [process for process in self.idle if process.is_alive()]
         self._keep_only([p for p in alive if (p.settings, p.libraries) == needed])
@@ -143,4 +143,4 @@ pool, _preloading_pool = WarmPool(), WarmPool()
 
 def current_pool() -> WarmPool:
     """Return the pool for this launch. Ranks that preload libraries have one of their own."""
-    return _preloading_pool if preloading.modules.get() else pool
+    return _preloading_pool if startup.preloaded_modules.get() else pool

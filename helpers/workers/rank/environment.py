@@ -10,7 +10,7 @@ import tempfile
 import numpy.random
 import torch
 
-from helpers.processes.loopback import loopback_interface
+from helpers.processes.loopback import listen_on_loopback
 from helpers.workers import logs, pickling
 from helpers.workers.messages import Job
 
@@ -43,9 +43,3 @@ def adopt(job: Job, rank: int) -> None:
     pickling.send_cell_classes_by_value()
     # DataLoader workers keep sockets there, and a killed one does not clear them away.
     multiprocessing.current_process()._config["tempdir"] = job.scratch  # type: ignore[attr-defined]
-
-
-def listen_on_loopback() -> None:
-    """Make gloo and nccl accept connections from this machine only."""
-    # With no interface named, gloo listens on the address of the machine's host name.
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback_interface()

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from helpers.processes.trees import kill_tree
-from helpers.workers import preloading
+from helpers.workers import startup
 from helpers.workers.rank import main, shutdown
 from helpers.workers.rank.warm_up import warm_up
 
@@ -59,7 +59,7 @@ def _serve_launch(session: socket.socket, requests: socket.socket) -> None:
         try:
             world_size, scratch, libraries = caller.recv()
             if libraries:
-                preloading.import_all(libraries)
+                startup.import_all(libraries)
                 shutdown.forget_library_exit_handlers()
             for _ in range(world_size):
                 if len(pipes := socket.recv_fds(session, 1, 3)[1]) < 3:

@@ -15,7 +15,6 @@ from helpers.workers.collectives.announcing import Announcer
 from helpers.workers.messages import Failed, Ready, Returned, Start
 from helpers.workers.rank import environment, failures, output, shutdown
 from helpers.workers.rank.listener import Listener
-from helpers.workers.system import crash_log
 
 
 def run(inbox: int, outbox: int) -> NoReturn:
@@ -37,7 +36,7 @@ def run_job(start: Start, listener: Listener) -> Returned | Failed:
     try:
         output.send_to(caller)
         environment.adopt(job, start.rank)
-        crashes = open(crash_log(job, start.rank), "wb")  # noqa: SIM115
+        crashes = open(job.crash_log(start.rank), "wb")  # noqa: SIM115
         faulthandler.enable(crashes, all_threads=False)
         join_group(job.backend, listener.store)
         announcer = Announcer(caller) if job.watch else None

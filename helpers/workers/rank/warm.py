@@ -13,7 +13,7 @@ import numpy.random
 import torch
 
 from helpers.processes.trees import has_children
-from helpers.workers import preloading
+from helpers.workers import startup
 from helpers.workers.messages import END_OF_RAW_OUTPUT, ResetDone, Returned, Start
 from helpers.workers.rank.listener import Listener
 from helpers.workers.rank.main import run_job
@@ -33,7 +33,7 @@ def run(inbox: int, outbox: int, libraries: tuple[str, ...]) -> NoReturn:
 
 
 def _serve(inbox: int, outbox: int, libraries: tuple[str, ...]) -> None:
-    preloading.import_all([*COMMON_MODULES, *libraries])
+    startup.import_all([*COMMON_MODULES, *libraries])
     torch.seed()
     numpy.random.seed()  # The first seeding changes the generator's object, and not just its state.
     warm_up(backward=True)

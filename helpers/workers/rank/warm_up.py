@@ -10,11 +10,11 @@ from torch import nn
 from torch.distributed import distributed_c10d
 
 from helpers.emulation.stores import StoreForOneRank
+from helpers.processes.loopback import listen_on_loopback
 from helpers.usercode.patching import Patches
 from helpers.workers.backends import join_group
 from helpers.workers.collectives import operators
 from helpers.workers.rank import shutdown
-from helpers.workers.rank.environment import listen_on_loopback
 
 
 def _skip(*_: object) -> None:
