@@ -16,19 +16,20 @@ from torch.utils.data import DataLoader
 from helpers.auditing import loading, sampler_checks
 from helpers.auditing.memory_checks import MemoryChecks
 from helpers.auditing.model_checks import check_model_on_devices
-from helpers.auditing.outcome import Outcome
 from helpers.auditing.plan import Job, ranks_that_fit
 from helpers.auditing.report import Report
 from helpers.auditing.sizing import Limit
-from helpers.auditing.steps import UserCode, seed_everything
+from helpers.auditing.steps import UserCode
 from helpers.emulation.randomness import random_state_kept
 from helpers.findings import rules
 from helpers.findings.codes import most_serious_first
+from helpers.findings.outcome import Outcome
 from helpers.guards.guarding import describe_skipped, guarded
 from helpers.memory.gpus import GPU, find_gpu
 from helpers.memory.meta_cuda.shapes import map_tensors, without_data
 from helpers.memory.step import Loss, MakeOptimizer, TrainingStep, check_model, cross_entropy
 from helpers.memory.strategies.units import unit_names
+from helpers.usercode.generators import seed_everything
 from helpers.usercode.ownership import is_users
 from helpers.workers import torchrun
 from helpers.workers.launcher import prepare
@@ -42,7 +43,7 @@ STRATEGIES = "dp", "ddp", "zero1", "fsdp"
 
 def audit(
     model: nn.Module,
-    loader: DataLoader[Any],
+    loader: DataLoader,
     *,
     loss: Loss | None = None,
     strategy: str = "ddp",
@@ -53,7 +54,7 @@ def audit(
     gpu: str | GPU | None = None,
     accumulate: int = 1,
     units: Any = None,
-    ddp_options: Mapping[str, Any] | None = None,
+    ddp_options: Mapping[str, object] | None = None,
     mp_policy: "MixedPrecisionPolicy | None" = None,
     reshard_after_forward: bool | None = None,
     mesh_shape: tuple[int, int] | None = None,
@@ -152,7 +153,7 @@ def _check_arguments(
     strategy: str,
     gpu: str | GPU | None,
     gpu_memory: float | None,
-    ddp_options: Mapping[str, Any] | None,
+    ddp_options: Mapping[str, object] | None,
 ) -> None:
     if not isinstance(loader, DataLoader):
         raise TypeError(f"loader must be a DataLoader, not a {type(loader).__name__}")
@@ -180,7 +181,7 @@ def _check_arguments(
 
 
 def _check_loader(
-    loader: DataLoader[Any], strategy: str, devices: int, outcome: Outcome
+    loader: DataLoader, strategy: str, devices: int, outcome: Outcome
 ) -> loading.Epoch:
     """Check how the loader shares its samples out, and return the plan of an epoch."""
     has_ranks = strategy != "dp" and devices > 1
@@ -208,7 +209,7 @@ def _check_loader(
     return epoch
 
 
-def _libraries_of(model: nn.Module, *functions: Any) -> list[str]:
+def _libraries_of(model: nn.Module, *functions: object) -> list[str]:
     """Name the installed modules that every rank would import: transformers takes seconds."""
     names = {getattr(part, "__module__", "") for part in (*model.modules(), *functions)}
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names}

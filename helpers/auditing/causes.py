@@ -4,11 +4,11 @@ import contextlib
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from helpers.auditing.loading import Samples
 from helpers.auditing.probes import Gradient
 from helpers.auditing.steps import Trial
 from helpers.comparing.gaps import distance, percent
@@ -69,11 +69,11 @@ def _first_mixing_layer(trial: Trial) -> str | None:
     return None
 
 
-def _sorted_outputs(trial: Trial, batches: list[list[Any]]) -> dict[str, Tensor]:
-    """For each layer, as they finish: the values that it put out, or an even selection of them."""
+def _sorted_outputs(trial: Trial, batches: list[Samples]) -> dict[str, Tensor]:
+    """Return an even selection of each layer's sorted output, in the order that they finish."""
     outputs: dict[str, list[Tensor]] = {}
 
-    def add(layer: str, output: Any) -> None:
+    def add(layer: str, output: object) -> None:
         tensors = tensors_in(output)
         if not layer and any(tensor.numel() == 1 and tensor.requires_grad for tensor in tensors):
             return  # The model returns its loss, and its other outputs may be CLIP's scores.
@@ -126,7 +126,7 @@ def _padding_matters(trial: Trial) -> bool | None:
     return None
 
 
-def _keep_last_two(shapes_for_two: list[torch.Size], batch_of_three: Any) -> Any:
+def _keep_last_two(shapes_for_two: list[torch.Size], batch_of_three: object) -> object:
     """Cut the first sample out of a collated batch of three, and keep the padding."""
     shapes = iter(shapes_for_two)
 

@@ -8,21 +8,15 @@ from torch import Tensor
 from helpers.auditing import probes
 from helpers.auditing.buffers import state_from_one_device
 from helpers.auditing.causes import Evidence, Split, explain_gap, gather_evidence
-from helpers.auditing.outcome import (
-    RUN_FAILED,
-    CannotCheck,
-    Outcome,
-    on_one_rank,
-    on_ranks,
-    short_reason,
-)
 from helpers.auditing.plan import Plan
 from helpers.auditing.probes import Gradient, OneDevice
+from helpers.auditing.ranks import on_one_rank, on_ranks
 from helpers.auditing.steps import Trial
 from helpers.auditing.unused import WHAT as UNUSED
 from helpers.auditing.unused import check_unused
 from helpers.auditing.wrappers import check_wrapper
 from helpers.comparing.gaps import ROUNDING, distance, percent
+from helpers.findings.outcome import RUN_FAILED, CannotCheck, Outcome, short_reason
 
 GAP = "The gradient gap"
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, islice
 from math import ceil
@@ -14,6 +13,10 @@ from torch.utils import data
 from helpers.emulation.cuda_tensors import redirect_cuda
 from helpers.memory.meta_cuda.groups import pretend_process_group
 from helpers.usercode.samples import labels_of, sample_bytes, sizes_vary
+from helpers.usercode.tensors import chunk_sizes
+
+Samples = list[object]
+Item = tuple[int, object]  # A sample's index, and the sample.
 
 # Outside a job nobody can build a DistributedSampler without naming a rank. So a loader with one
 # of these stands for the same loader with a DistributedSampler.
@@ -31,11 +34,7 @@ class Epoch:
     padded_samples: int | None = None  # The data set's length, if DistributedSampler may pad it.
 
 
-def chunk_sizes(batch: int, devices: int) -> list[int]:
-    return [len(part) for part in torch.empty(batch, device="meta").chunk(devices)]
-
-
-def sampler_of(loader: data.DataLoader[Any]) -> Any:
+def sampler_of(loader: data.DataLoader) -> Any:
     """Return what chooses the samples: a sampler, the user's batch sampler, or the stream."""
     if isinstance(loader.dataset, data.IterableDataset):
         return loader.dataset
@@ -43,11 +42,11 @@ def sampler_of(loader: data.DataLoader[Any]) -> Any:
     return batcher.sampler if type(batcher) is data.BatchSampler else batcher
 
 
-def assumes_distributed_sampler(loader: data.DataLoader[Any]) -> bool:
+def assumes_distributed_sampler(loader: data.DataLoader) -> bool:
     return type(sampler_of(loader)) in _PLAIN_SAMPLERS
 
 
-def plan_epoch(loader: data.DataLoader[Any], strategy: str, devices: int, sharded: bool) -> Epoch:
+def plan_epoch(loader: data.DataLoader, strategy: str, devices: int, sharded: bool) -> Epoch:
     """Work out the batches that each device would get in an epoch.
 
     `sharded` says whether a stream or a custom sampler gives each rank only its own part.
@@ -87,12 +86,12 @@ def plan_epoch(loader: data.DataLoader[Any], strategy: str, devices: int, sharde
     return Epoch(share_out(min(batch, each)), last_shares, batches, padded)
 
 
-def first_batch_sizes(loader: data.DataLoader[Any]) -> list[int]:
+def first_batch_sizes(loader: data.DataLoader) -> list[int]:
     with pretend_process_group(1):
         return [len(batch) for batch in islice(copy_of(loader.batch_sampler, loader), 16)]
 
 
-def copy_of(source: Any, loader: data.DataLoader[Any]) -> Any:
+def copy_of(source: Any, loader: data.DataLoader) -> Any:
     """Copy a sampler or a stream, so that reading it leaves the user's generator as it was."""
     if not isinstance(source, data.IterableDataset):
         return copy.deepcopy(source, {id(loader.dataset): loader.dataset})
@@ -111,27 +110,26 @@ def copy_of(source: Any, loader: data.DataLoader[Any]) -> Any:
 class SampleReader:
     """Reads samples in an order that the loader might use, and only as many as are asked for."""
 
-    def __init__(self, loader: data.DataLoader[Any]) -> None:
+    def __init__(self, loader: data.DataLoader) -> None:
         self._source = _indexed_samples(loader)
-        self._read: list[tuple[int, Any]] = []
+        self._read: list[Item] = []
         self.has_read_all = False
 
-    def first(self, count: int) -> list[tuple[int, Any]]:
+    def first(self, count: int) -> list[Item]:
         """Return (index, sample) pairs. A tiny data set repeats, as it would with padding."""
         if count > len(self._read) and not self.has_read_all:
-            with ExitStack() as stack:  # A stream may ask for its rank, or call `.cuda()`.
-                stack.enter_context(pretend_process_group(1))
-                stack.enter_context(redirect_cuda())
+            # A stream may ask for its rank, or call `.cuda()`.
+            with pretend_process_group(1), redirect_cuda():
                 self._read += islice(self._source, count - len(self._read))
             self.has_read_all = len(self._read) < count
         if not self._read:
             raise ValueError("the loader yields no samples")
         return [self._read[position % len(self._read)] for position in range(count)]
 
-    def samples(self, count: int) -> list[Any]:
+    def samples(self, count: int) -> Samples:
         return [sample for _, sample in self.first(count)]
 
-    def survey(self) -> list[Any]:
+    def survey(self) -> Samples:
         """Read enough samples to find a large one, and more of them if their sizes vary."""
         self.first(2)
         self._read_up_to(_SURVEYED)
@@ -139,7 +137,7 @@ class SampleReader:
             self._read_up_to(_SURVEYED_AT_MOST)
         return [sample for _, sample in self._read]
 
-    def survey_labels(self) -> list[tuple[int, Any]]:
+    def survey_labels(self) -> list[Item]:
         """Read enough samples to find one of a rare class, if the samples have labels."""
         if labels_of(self.samples(1)[0]):
             self._read_up_to(_SURVEYED_AT_MOST)
@@ -150,7 +148,7 @@ class SampleReader:
         self.first(min(most, int(_SURVEYED_BYTES / mean_bytes)))
 
 
-def _indexed_samples(loader: data.DataLoader[Any]) -> Iterator[tuple[int, Any]]:
+def _indexed_samples(loader: data.DataLoader) -> Iterator[Item]:
     dataset: Any = loader.dataset
     sampler = sampler_of(loader)
     if sampler is dataset:

@@ -3,17 +3,17 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from helpers.auditing.outcome import RUN_FAILED, Outcome, predict_in_a_rank, short_reason
+from helpers.auditing.loading import Samples
 from helpers.auditing.plan import Job
+from helpers.auditing.ranks import predict_in_a_rank
 from helpers.auditing.sizing import Limit, Predictor, predict_precisions
 from helpers.auditing.steps import UserCode
 from helpers.comparing.gaps import percent
 from helpers.findings.codes import Finding, finding
-from helpers.guards.guarding import guarded
+from helpers.findings.outcome import RUN_FAILED, Outcome, short_reason
 from helpers.memory.events import describe_bytes
 from helpers.memory.remedies import Remedy, Settings, find_remedies, with_effect
 from helpers.memory.report import PLAIN_SGD, Prediction
@@ -28,9 +28,8 @@ class Search:
     largest_batches: tuple[int, int] | None  # Per device, in fp32 and with AMP.
 
 
-@guarded()
 def search_remedies(
-    code: UserCode, samples: list[Any], limit: Limit, job: Settings, amp_helps: bool
+    code: UserCode, samples: Samples, limit: Limit, job: Settings, amp_helps: bool
 ) -> Search:
     """Find the remedies and the largest batches. It runs in one rank."""
     predictor, largest = Predictor(code, samples, limit), None

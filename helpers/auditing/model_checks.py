@@ -2,27 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import nn
 
 from helpers.auditing import probes
 from helpers.auditing.gradients import GAP, GradientChecks
-from helpers.auditing.outcome import (
-    RUN_FAILED,
-    Outcome,
-    on_one_rank,
-    predict_in_a_rank,
-    short_reason,
-)
+from helpers.auditing.loading import Samples
 from helpers.auditing.plan import Job, make_plan, samples_that_fit
 from helpers.auditing.probes import FirstLook
+from helpers.auditing.ranks import on_one_rank, predict_in_a_rank
 from helpers.auditing.sizing import batchnorm_values_from_shapes
 from helpers.auditing.steps import OUTSIDE
 from helpers.auditing.unused import WHAT as UNUSED
 from helpers.auditing.wrappers import NAMES
 from helpers.findings import rules
 from helpers.findings.codes import counted, name_place
+from helpers.findings.outcome import RUN_FAILED, Outcome, short_reason
 from helpers.findings.rules import BatchNorm
 
 
@@ -79,7 +74,7 @@ def _from_shapes(job: Job, outcome: Outcome, why: str) -> ModelResults:
     return ModelResults([], None)
 
 
-def _first_look(job: Job, most_samples: int | None) -> tuple[FirstLook, list[Any]]:
+def _first_look(job: Job, most_samples: int | None) -> tuple[FirstLook, Samples]:
     """Run one step on as few samples as it accepts, and in fp32 if it allows that."""
     counts = [min(2, job.loader_batch)]
     # Some losses have the batch size built in, or need two samples of one class.

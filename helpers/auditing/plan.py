@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from helpers.auditing.loading import Epoch, SampleReader, chunk_sizes
+from helpers.auditing.loading import Epoch, Item, SampleReader, Samples
 from helpers.auditing.probes import FirstLook
 from helpers.auditing.rare_labels import with_a_rare_sample
 from helpers.auditing.steps import Trial, UserCode
 from helpers.memory.step import TrainingStep
 from helpers.usercode.machine import free_memory
 from helpers.usercode.samples import sample_bytes
+from helpers.usercode.tensors import chunk_sizes
 
 MOST_DEVICES, MOST_PER_DEVICE = 4, 32
 FLOPS, INPUT_BYTES = 100e9, 32 * 2**20  # What one pass over all the probe's samples may cost.
@@ -34,7 +35,7 @@ class Job:
 
     @property
     def loader_batch(self) -> int:
-        """The samples that the loss gets at once."""
+        """The number of samples that the loss gets at once."""
         return sum(self.epoch.shares) if self.step.strategy == "dp" else self.epoch.shares[0]
 
     @property
@@ -48,13 +49,13 @@ class Plan(Job):
 
     look: FirstLook
     affordable: int  # The samples in one pass.
-    few_samples: list[Any]  # The fewest that the step is known to accept.
-    shares: list[list[Any]]
+    few_samples: Samples  # The fewest that the step is known to accept.
+    shares: list[Samples]
     indices: list[list[int]]  # Of the samples in `shares`.
 
     @property
     def per_device_batch(self) -> int:
-        """In the real job."""
+        """That of the real job, and not of the probes."""
         return self.epoch.shares[0]
 
     @property
@@ -67,7 +68,7 @@ class Plan(Job):
 
 
 def ranks_that_fit(model: nn.Module) -> int:
-    """How many ranks this machine's free memory holds, with the weights in fp32."""
+    """Return how many ranks this machine's free memory holds, with the weights in fp32."""
     weights = 4 * sum(parameter.numel() for parameter in model.parameters())
     in_the_caller = 2
     return (free_memory() // weights - in_the_caller) // _COPIES_IN_A_RANK
@@ -79,7 +80,7 @@ def samples_that_fit(activations_per_sample: float) -> int:
     return int(free_memory() / max(1, 4 * activations_per_sample))
 
 
-def make_plan(job: Job, look: FirstLook, few_samples: list[Any], most_samples: int | None) -> Plan:
+def make_plan(job: Job, look: FirstLook, few_samples: Samples, most_samples: int | None) -> Plan:
     """Choose the samples that each device gets in the probes, within this machine's means."""
     mean_bytes = sum(map(sample_bytes, few_samples)) / len(few_samples)
     affordable = int(min(FLOPS / max(1, look.flops_per_sample), INPUT_BYTES / mean_bytes))
@@ -112,7 +113,7 @@ def _probe_sizes(epoch: Epoch, affordable: int, fewest: int, most_ranks: int) ->
     return chunk_sizes(total, devices)
 
 
-def _share_out(items: list[Any], sizes: list[int], strategy: str | None) -> list[list[Any]]:
+def _share_out(items: list[Item], sizes: list[int], strategy: str | None) -> list[list[Item]]:
     """Share out items as DataParallel's chunks, or as a DistributedSampler does."""
     if strategy == "dp":
         return [items[start : start + sizes[0]] for start in range(0, len(items), sizes[0])]

@@ -4,7 +4,6 @@ import contextlib
 import math
 import random
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from helpers.auditing.buffers import describe_state
+from helpers.auditing.loading import Samples
 from helpers.auditing.rare_labels import class_weights_seen
 from helpers.auditing.steps import (
     Conditions,
@@ -20,9 +20,9 @@ from helpers.auditing.steps import (
     StepRunner,
     Trial,
     UserCode,
-    seed_everything,
 )
 from helpers.emulation.devices import virtual_devices
+from helpers.usercode.generators import seed_everything
 from helpers.workers.collectives import record_collectives
 
 
@@ -56,7 +56,7 @@ class OneDevice:
     statistics: LayerStatistics
 
 
-def first_look(code: UserCode, samples: list[Any], in_fp32: bool) -> FirstLook:
+def first_look(code: UserCode, samples: Samples, in_fp32: bool) -> FirstLook:
     """Run a step on a few samples, to learn its cost, its randomness and what it leaves unused."""
     conditions = Conditions(in_fp32, period=len(samples))
     runner = StepRunner(code, conditions)
@@ -66,7 +66,8 @@ def first_look(code: UserCode, samples: list[Any], in_fp32: bool) -> FirstLook:
     after = random.random(), np.random.random()
     seed_everything(conditions.seed)
     draws_outside_pytorch = after != (random.random(), np.random.random())
-    values = {layer: count / len(samples) for layer, count in runner.values_per_channel.items()}
+    counts = runner.layers.values_per_channel
+    values = {layer: count / len(samples) for layer, count in counts.items()}
 
     # Both runs below only refine what we know, so the audit goes on if the model refuses them.
     # The first shows which dimensions of the random draws grow with the batch.
@@ -134,7 +135,7 @@ def on_each_share(trial: Trial) -> list[Gradient]:
     return [_gradient(trial.runner(), share) for share in trial.shares]
 
 
-def _gradient(runner: StepRunner, samples: list[Any]) -> Gradient:
+def _gradient(runner: StepRunner, samples: Samples) -> Gradient:
     with record_collectives() as calls, class_weights_seen() as weights:
         vector = runner.gradient(samples)
     gathers = any(call.name == "all_gather" for call in calls)

@@ -5,17 +5,17 @@ class, that is likely: no device has it at all.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from helpers.usercode.patching import Patches
+from helpers.auditing.loading import Item
+from helpers.usercode.patching import Patches, Stock
 from helpers.usercode.samples import labels_of
 
-Item = tuple[int, Any]  # A sample's index, and the sample.
 _RARE = 0.05
 
 
@@ -41,9 +41,7 @@ def class_weights_seen() -> Iterator[list[float]]:
     """List the mean class weight of the targets, for each weighted mean that the block computes."""
     seen: list[float] = []
 
-    def note(
-        stock: Callable[..., Tensor], input: Tensor, target: Tensor, *args: Any, **kw: Any
-    ) -> Any:
+    def note(stock: Stock, input: Tensor, target: Tensor, *args: Any, **kw: Any) -> Tensor:
         result, weight = stock(input, target, *args, **kw), args[0] if args else kw.get("weight")
         if weight is None or not weight.min() < weight.max():
             return result

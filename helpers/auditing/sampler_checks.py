@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any
 from unittest.mock import patch
@@ -13,12 +13,12 @@ from torch.utils import data
 from torch.utils.data._utils import worker as loader_worker
 
 from helpers.auditing.loading import assumes_distributed_sampler, copy_of, sampler_of
-from helpers.auditing.outcome import Outcome
-from helpers.auditing.steps import seed_everything
 from helpers.emulation.cuda_tensors import redirect_cuda
 from helpers.findings import rules
 from helpers.findings.codes import finding
+from helpers.findings.outcome import Outcome
 from helpers.memory.meta_cuda.groups import pretend_process_group
+from helpers.usercode.generators import seed_everything
 from helpers.usercode.launchers import torchrun_variables
 from helpers.usercode.samples import fingerprint
 
@@ -28,7 +28,7 @@ _WORKERS = "Whether loader workers get different samples"
 _ABOUT_RANKS = re.compile(r"(^|_)(rank|world_size|replicas|shards?|process_index|distributed)($|_)")
 
 
-def check_ranks(loader: data.DataLoader[Any], devices: int, outcome: Outcome) -> bool:
+def check_ranks(loader: data.DataLoader, devices: int, outcome: Outcome) -> bool:
     """Ask the sampler or stream what it would give two ranks. Return whether it shards itself."""
     source = sampler_of(loader)
     name = type(source).__name__
@@ -63,11 +63,11 @@ def check_ranks(loader: data.DataLoader[Any], devices: int, outcome: Outcome) ->
         outcome.skip(_RANKS, f"{why} (same-samples), and the audit cannot see your seeds. {fix}")
     else:
         fix = f"{found[0].fix} If your script builds a different {name} on each rank, check it "
-        outcome.findings.append(finding("same-samples", found[0].problem, f"{fix}with `rehearse`."))
+        outcome.findings.append(found[0].with_fix(f"{fix}with `rehearse`."))
     return False
 
 
-def check_workers(loader: data.DataLoader[Any], outcome: Outcome) -> None:
+def check_workers(loader: data.DataLoader, outcome: Outcome) -> None:
     """Report a stream that gives every loader worker the same samples."""
     # Each loader worker runs the whole of a stream's `__iter__`, unless that asks who it is.
     if not isinstance(loader.dataset, data.IterableDataset) or loader.num_workers < 2:
@@ -88,24 +88,24 @@ def check_workers(loader: data.DataLoader[Any], outcome: Outcome) -> None:
 
 
 def _first_samples(
-    loader: data.DataLoader[Any], rank: int, ranks: int, seed: int = 0, worker: int | None = None
+    loader: data.DataLoader, rank: int, ranks: int, seed: int = 0, worker: int | None = None
 ) -> list[Hashable]:
     """Return what tells apart the first samples that one rank, or one of its workers, would get."""
     source = copy_of(sampler_of(loader), loader)
     seed_everything(seed)
-    with ExitStack() as stack:
-        stack.enter_context(pretend_process_group(ranks, rank))
-        stack.enter_context(patch.dict(os.environ, torchrun_variables(rank, ranks)))
-        stack.enter_context(redirect_cuda())
-        if worker is not None:
-            stack.enter_context(_as_loader_worker(loader, source, worker))
+    with (
+        pretend_process_group(ranks, rank),
+        patch.dict(os.environ, torchrun_variables(rank, ranks)),
+        redirect_cuda(),
+        nullcontext() if worker is None else _as_loader_worker(loader, source, worker),
+    ):
         if sampler_of(loader) is loader.batch_sampler:
             source = chain.from_iterable(source)
         return [fingerprint(item) for item in islice(source, _READ)]
 
 
 @contextmanager
-def _as_loader_worker(loader: data.DataLoader[Any], dataset: Any, number: int) -> Iterator[None]:
+def _as_loader_worker(loader: data.DataLoader, dataset: Any, number: int) -> Iterator[None]:
     """Make `get_worker_info()` answer as in one of the loader's workers, and start no process.
 
     PyTorch's `_worker_loop` sets the same global, and then calls `worker_init_fn`.

@@ -3,15 +3,14 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from helpers.auditing.loading import Samples
 from helpers.auditing.steps import LayerWatcher, UserCode, accept_dot_module, collate_copies
 from helpers.comparing.statistics import batch_norm_calls
 from helpers.emulation.cuda_tensors import redirect_cuda
-from helpers.guards.guarding import guarded
 from helpers.memory.events import describe_bytes
 from helpers.memory.gpus import GPU
 from helpers.memory.meta_cuda.shapes import PredictionError, map_tensors, tensors_in
@@ -47,10 +46,10 @@ class Limit:
 class Predictor:
     """Predicts the user's step under any settings, at any batch size. It lives in a rank."""
 
-    def __init__(self, code: UserCode, samples: list[Any], limit: Limit) -> None:
+    def __init__(self, code: UserCode, samples: Samples, limit: Limit) -> None:
         self.model, loss, self._collate = code.load()
         self.limit = limit
-        self._loss = partial(_with_dot_module, loss)
+        self.loss = partial(_with_dot_module, loss)
         self._samples = largest_first(samples)
         self._mean_bytes = sum(map(sample_bytes, samples)) / len(samples)
 
@@ -59,7 +58,7 @@ class Predictor:
 
         `samples` is the loader's batch size: under DataParallel, that is the global batch.
         """
-        step = replace(step, loss=self._loss)
+        step = replace(step, loss=self.loss)
         return predict_step(self.model, self.batch_of(samples), step, self.limit.gpu)
 
     def fits(self, prediction: Prediction) -> bool:
@@ -67,11 +66,11 @@ class Predictor:
 
     def largest_batch(self, step: TrainingStep) -> int:
         """Return the largest per-device batch that fits, or 0."""
-        options = vars(replace(step, loss=self._loss))
+        options = vars(replace(step, loss=self.loss))
         sweep = Sweep(self.model, self.batch_of, gpu=self.limit.gpu, **options)
         return sweep.largest_batch(self.limit.nbytes)
 
-    def batch_of(self, count: int) -> Any:
+    def batch_of(self, count: int) -> object:
         """Make a batch with the largest samples in it.
 
         The others are real too, since a padded batch needs a mask that an unpadded one may not.
@@ -82,16 +81,16 @@ class Predictor:
                 return _grown(two, three, count)
         return self._collated(list(islice(cycle(self._samples), count)))
 
-    def _collated(self, samples: list[Any]) -> Any:
+    def _collated(self, samples: Samples) -> object:
         with redirect_cuda():
             return collate_copies(self._collate, samples)
 
 
-def _with_dot_module(loss: Loss, model: nn.Module, batch: Any) -> Tensor:
+def _with_dot_module(loss: Loss, model: nn.Module, batch: object) -> Tensor:
     return loss(accept_dot_module(model), batch)
 
 
-def _grown(two: Any, three: Any, count: int) -> Any:
+def _grown(two: object, three: object, count: int) -> object:
     """Extend the dimensions that grow from two samples to three, wherever they are."""
     larger = iter(tensors_in(three))
 
@@ -103,9 +102,8 @@ def _grown(two: Any, three: Any, count: int) -> Any:
     return map_tensors(grow, two)
 
 
-@guarded()
 def predict_precisions(
-    code: UserCode, samples: list[Any], limit: Limit, step: TrainingStep, batch_size: int
+    code: UserCode, samples: Samples, limit: Limit, step: TrainingStep, batch_size: int
 ) -> tuple[dict[str, Prediction], dict[str, str]]:
     """Predict the step without AMP and with it. Return the predictions, and the refusals."""
     predictor = Predictor(code, samples, limit)
@@ -120,25 +118,17 @@ def predict_precisions(
     return predictions, refusals
 
 
-@guarded()
-def batchnorm_values_from_shapes(code: UserCode, samples: list[Any]) -> dict[str, float]:
-    """For a model that cannot be run: each training BatchNorm's values per channel and sample."""
+def batchnorm_values_from_shapes(code: UserCode, samples: Samples) -> dict[str, float]:
+    """Count each BatchNorm's values per channel and sample, for a model that cannot be run."""
     predictor = Predictor(code, samples, Limit(None, None))
-    _, loss, _ = code.load()
-    found: dict[str, float] = {}
     watchers: dict[nn.Module, LayerWatcher] = {}
 
-    def watched_loss(model: nn.Module, batch: Any) -> Tensor:
-        if model not in watchers:
+    def watched_loss(model: nn.Module, batch: object) -> Tensor:
+        if model not in watchers:  # The prediction runs on its own copy of the model.
             watchers[model] = LayerWatcher(model)
-
-        def note(x: Tensor, training: bool) -> None:
-            if training:
-                layer, values = watchers[model].innermost, x.numel() / x.shape[1] / 2
-                found[layer] = min(found.get(layer, values), values)
-
-        with batch_norm_calls(note):
-            return _with_dot_module(loss, model, batch)
+        with batch_norm_calls(watchers[model].count_values):
+            return predictor.loss(model, batch)
 
     predict_step(predictor.model, predictor.batch_of(2), TrainingStep(loss=watched_loss))
-    return found
+    counts = (watcher.values_per_channel for watcher in watchers.values())
+    return {layer: values / 2 for own in counts for layer, values in own.items()}

@@ -1,25 +1,25 @@
 """Running the user's training step in a rank, under conditions that can be repeated."""
 
 import pickle
-import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from helpers.auditing.loading import Samples
 from helpers.comparing.gaps import compress
 from helpers.comparing.noise import RepeatableNoise, Shapes
 from helpers.comparing.statistics import Statistics, batch_norm_calls
 from helpers.memory.meta_cuda.shapes import map_tensors
 from helpers.memory.step import Loss, scalar
+from helpers.usercode.generators import seed_everything
 from helpers.workers.pickling import pack_call
 
-Collate = Callable[[list[Any]], Any]
+Collate = Callable[[Samples], object]
 LayerStatistics = dict[tuple[str, int], Statistics]  # By the layer's name and its channels.
 OUTSIDE = "(outside the model)"  # Stands for the name of a layer that only the loss holds.
 
@@ -44,7 +44,7 @@ class UserCode:
         return model, loss, collate
 
 
-def collate_copies(collate: Collate, samples: list[Any]) -> Any:
+def collate_copies(collate: Collate, samples: Samples) -> object:
     """Collate copies of the samples, so that the samples themselves stay as they are."""
     # Collate functions often sort their list, or pop the labels out of its samples.
     return collate([map_tensors(torch.clone, sample) for sample in samples])
@@ -75,10 +75,10 @@ class Trial:
 
     code: UserCode
     conditions: Conditions
-    shares: list[list[Any]]  # Each device's samples.
+    shares: list[Samples]  # Each device's samples.
 
     @property
-    def samples(self) -> list[Any]:
+    def samples(self) -> Samples:
         return [sample for share in self.shares for sample in share]
 
     def under(self, **conditions: Any) -> "Trial":
@@ -88,17 +88,12 @@ class Trial:
         return StepRunner(self.code, self.conditions)
 
 
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-
-
 class LayerWatcher:
-    """Knows which layer of a model is running, and reports each layer's output."""
+    """Knows which layer is running. It reports outputs, and counts BatchNorm's values."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.on_output: Callable[[str, Any], None] = lambda name, output: None
+        self.on_output: Callable[[str, object], None] = lambda name, output: None
+        self.values_per_channel: dict[str, int] = {}  # For each BatchNorm that is training.
         self._running: list[str] = []
         for name, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, name))
@@ -108,10 +103,16 @@ class LayerWatcher:
     def innermost(self) -> str:
         return self._running[-1] if self._running else OUTSIDE
 
-    def _enter(self, name: str, *_: Any) -> None:
+    def count_values(self, x: Tensor, training: bool) -> None:
+        """Keep the fewest values per channel that the running BatchNorm has had."""
+        if training and x.numel():
+            layer, values = self.innermost, x.numel() // x.shape[1]
+            self.values_per_channel[layer] = min(self.values_per_channel.get(layer, values), values)
+
+    def _enter(self, name: str, *_: object) -> None:
         self._running.append(name)
 
-    def _leave(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
+    def _leave(self, name: str, _: nn.Module, __: object, output: object) -> None:
         if name == self.innermost:  # Not so if an earlier hook has raised.
             self._running.pop()
         self.on_output(name, output)
@@ -125,7 +126,6 @@ class StepRunner:
         self.conditions = conditions
         self.layers = LayerWatcher(self.model)
         self.noise = RepeatableNoise(conditions.period, conditions.draws or {}, conditions.quantile)
-        self.values_per_channel: dict[str, int] = {}  # For each BatchNorm that is training.
         self.statistics: LayerStatistics = {}
         self._trained = [name for name, p in self.model.named_parameters() if p.requires_grad]
         if conditions.in_fp32:
@@ -135,12 +135,14 @@ class StepRunner:
                 if isinstance(module, nn.SyncBatchNorm):
                     module.training = False  # It then makes the plain call that we intercept.
 
-    def loss(self, samples: list[Any], edit: Callable[[Any], Any] = lambda batch: batch) -> Tensor:
+    def loss(
+        self, samples: Samples, edit: Callable[[object], object] = lambda batch: batch
+    ) -> Tensor:
         """Run the forward pass, on the batch as `edit` leaves it."""
         with self._under_conditions():
             return scalar(self._loss(accept_dot_module(self.model), edit(self.batch(samples))))
 
-    def gradient(self, samples: list[Any], wrapper: nn.Module | None = None) -> Tensor:
+    def gradient(self, samples: Samples, wrapper: nn.Module | None = None) -> Tensor:
         """Run forward and backward, and return the gradient, compressed."""
         self.model.zero_grad()
         with self._under_conditions():
@@ -156,7 +158,7 @@ class StepRunner:
         named = self.model.named_parameters()
         return [name for name, p in named if p.requires_grad and p.grad is None]
 
-    def batch(self, samples: list[Any]) -> Any:
+    def batch(self, samples: Samples) -> object:
         batch = collate_copies(self.collate, samples)
         return map_tensors(_widened, batch) if self.conditions.in_fp32 else batch
 
@@ -164,20 +166,16 @@ class StepRunner:
     def _under_conditions(self) -> Iterator[None]:
         seed_everything(self.conditions.seed)
         draws = self.conditions.draws
-        with ExitStack() as stack:
-            stack.enter_context(batch_norm_calls(self._on_batch_norm))
-            if draws is None or any(draws.values()):
-                stack.enter_context(self.noise)
+        may_draw = draws is None or any(draws.values())  # Answering the draws slows every operator.
+        with batch_norm_calls(self._on_batch_norm), self.noise if may_draw else nullcontext():
             yield
 
     def _on_batch_norm(self, x: Tensor, training: bool) -> Statistics | None:
-        layer = self.layers.innermost
-        key = layer, x.shape[1]
+        key = self.layers.innermost, x.shape[1]
         if key in self.conditions.statistics:
             return self.conditions.statistics[key]
+        self.layers.count_values(x, training)
         if training and x.numel():
-            values = x.numel() // x.shape[1]
-            self.values_per_channel[layer] = min(self.values_per_channel.get(layer, values), values)
             variance, mean = torch.var_mean(x.detach(), [0, *range(2, x.dim())], correction=0)
             self.statistics[key] = mean, variance
         return None

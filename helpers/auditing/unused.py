@@ -5,14 +5,15 @@ a probe's small share left out is only a suspect, until a full batch has left it
 """
 
 from dataclasses import replace
-from typing import Any
 
-from helpers.auditing.outcome import Outcome, on_one_rank
+from helpers.auditing.loading import Samples
 from helpers.auditing.plan import Plan
 from helpers.auditing.probes import FirstLook
+from helpers.auditing.ranks import on_one_rank
 from helpers.auditing.steps import StepRunner, Trial, UserCode
 from helpers.findings import rules
 from helpers.findings.codes import Finding, finding, name_some
+from helpers.findings.outcome import Outcome
 
 WHAT = "Unused parameters"
 _SEEDS = 8
@@ -69,7 +70,7 @@ def _confirm(plan: Plan, by_rank: list[list[str]], always: set[str], outcome: Ou
 
 
 def _try_more_samples(
-    trial: Trial, by_rank: list[list[str]], more: list[Any], missing: int
+    trial: Trial, by_rank: list[list[str]], more: Samples, missing: int
 ) -> tuple[list[str], bool, set[str]]:
     """Return the names that stay unused, whether that is for a whole batch, and the names used."""
     used: set[str] = set()
@@ -91,7 +92,7 @@ def _try_more_samples(
     return [], True, used
 
 
-def _skipped_at_random(code: UserCode, look: FirstLook, samples: list[Any]) -> list[str]:
+def _skipped_at_random(code: UserCode, look: FirstLook, samples: Samples) -> list[str]:
     """Name the parameters that the same samples use or not, as the step's random numbers fall."""
     tries = [replace(look.conditions, quantile=quantile) for quantile in (0.5, 0.001, 0.999)]
     if look.draws_outside_pytorch:

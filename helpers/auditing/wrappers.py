@@ -6,17 +6,13 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from helpers.auditing.outcome import (
-    RUN_FAILED,
-    Outcome,
-    on_ranks,
-    short_reason,
-)
 from helpers.auditing.plan import Plan
+from helpers.auditing.ranks import on_ranks
 from helpers.auditing.steps import Trial
 from helpers.comparing.gaps import distance, percent
 from helpers.emulation.devices import virtual_devices
 from helpers.findings.codes import Finding, finding, name_place
+from helpers.findings.outcome import RUN_FAILED, Outcome, short_reason
 from helpers.memory.step import TrainingStep
 from helpers.workers.errors import CollectiveError, WorkerError
 

@@ -15,12 +15,15 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from helpers.usercode.ownership import module_of
 
 Site = tuple[str, int, str, int]  # The function and line that draw, the operator, the dimensions.
 Shapes = dict[Site, tuple[int, ...]]
@@ -50,7 +53,9 @@ class RepeatableNoise(TorchDispatchMode):
         self._period, self._known, self._quantile = period, known, quantile
         self._repeats: Counter[Site] = Counter()
 
-    def __torch_dispatch__(self, op: OpOverload, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, _: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = op(*args, **(kwargs or {}))  # PyTorch checks the arguments, and picks the dtype.
         name = op.overloadpacket.__name__.rstrip("_")
         if name not in _ANSWERED or not result.numel() or result.is_complex():
@@ -58,7 +63,8 @@ class RepeatableNoise(TorchDispatchMode):
         given = dict(zip((a.name for a in op._schema.arguments), args, strict=False))
         given |= kwargs or {}
         shape = given["self"].shape if name == "multinomial" else result.shape
-        site = (*calling_line(), name, len(shape))
+        frame = calling_frame()
+        site = frame.f_code.co_name, frame.f_lineno, name, len(shape)
         self.shapes.setdefault(site, tuple(shape))
         self._repeats[site] += 1
         if self._repeats[site] > _MOST_REPEATS:
@@ -149,9 +155,9 @@ _OURS_AND_PYTORCHS = (
 )
 
 
-def calling_line() -> tuple[str, int]:
-    """Name the innermost function and line that are neither PyTorch's nor this package's."""
+def calling_frame() -> FrameType:
+    """Return the innermost frame that is neither PyTorch's nor that of our own watchers."""
     frame = sys._getframe(1)
-    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_OURS_AND_PYTORCHS):
+    while frame.f_back and f"{module_of(frame)}.".startswith(_OURS_AND_PYTORCHS):
         frame = frame.f_back
-    return frame.f_code.co_name, frame.f_lineno
+    return frame

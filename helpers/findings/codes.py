@@ -3,7 +3,7 @@
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _TRAINING_LOOP = "11_the_training_loop"
 
@@ -64,6 +64,9 @@ class Finding:
     def problem(self) -> str:
         """The message without its fix."""
         return self.message.removesuffix(self.fix).rstrip()
+
+    def with_fix(self, fix: str) -> "Finding":
+        return replace(self, message=f"{self.problem} {fix}", fix=fix)
 
     def __str__(self) -> str:
         where = f" at {self.line}" if self.line else ""

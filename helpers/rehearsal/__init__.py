@@ -6,5 +6,6 @@ until it ends. `comparisons` starts the further runs, on one device and from a c
 explains what one run shows by itself, and `report` puts it all together.
 
 In each process of the script, `setup` turns on pretend CUDA, the guards, and the `watchers` that
-send the events. `watchers.first_step` records the first step, or repeats it from a `replay`.
+send the events. `watchers.first_step` records the first step, or repeats it from a `replay`. If the
+script spawns its own ranks, `spares` has them ready.
 """

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import psutil
@@ -21,6 +21,29 @@ from helpers.workers.errors import Place
 
 _NOT_CHECKPOINTS = {".txt", ".md", ".log", ".csv", ".json", ".jsonl", ".yaml", ".yml", ".toml"}
 _NOT_CHECKPOINTS |= {".png", ".jpg", ".jpeg", ".gif", ".svg", ".pdf", ".html", ".py"}
+
+Fact = Literal[
+    "validation",  # A model was only evaluated. The detail is the number of the loader's pass.
+    "set_epoch",  # The detail is the epoch.
+    "epoch cut",  # By Lightning, and not in the loader.
+    "rank by hand",  # A DistributedSampler was given its rank.
+    "loaded",  # A resumed run has read the checkpoint.
+    "dataparallel",
+    "join",
+    "model parallel",
+    "ranks share a pass",  # They send tensors to each other, as in a pipeline.
+    "collective in forward",
+    "cpu tensor",  # It was given to the collective that the detail names.
+    "clipped while scaled",  # The detail is the scale.
+    "single logit",
+    "torchscript",
+    "local_rank",  # The script got this argument, or Slurm's variables.
+    "srun",
+    "command",  # The guards held back the command or the request in the detail.
+    "request",
+]
+# Ranks tell each other a flag through a file, since a collective would disturb the script's own.
+Flag = Literal["running", "rank-0-loads-for-all", "epochs-are-empty"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +57,8 @@ class Probe:
 
 @dataclass(frozen=True)
 class Plan:
+    """What every process of one run is told."""
+
     scratch: Path
     devices: int
     steps: int
@@ -47,8 +72,19 @@ class Plan:
     resumes_by_flag: bool = False  # Then any save will do, also one that was not looked for.
     resume_from: Path | None = None  # The folder of an earlier run's `Snapshot`.
 
+    @property
+    def is_for_one_device(self) -> bool:
+        """Whether this is the run on one device that the ranks are compared with."""
+        return self.devices == 1 and bool(self.stop_after)
+
+    def set_flag(self, flag: Flag) -> None:
+        (self.scratch / flag).touch()
+
+    def has_flag(self, flag: Flag) -> bool:
+        return (self.scratch / flag).exists()
+
     def is_running(self) -> bool:
-        return (self.scratch / "running").exists() and psutil.pid_exists(self.caller)
+        return self.has_flag("running") and psutil.pid_exists(self.caller)
 
 
 @dataclass(frozen=True)
@@ -62,7 +98,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class GroupReady:
-    pass
+    """All ranks have joined."""
 
 
 @dataclass(frozen=True)
@@ -126,9 +162,7 @@ class Draw:
     dropout: bool = False
     rows: int | None = None
     generator: str = "own"  # Or one of the global ones: "torch", "np.random" or "random".
-    host_state: int = (
-        0  # Unlike `state`, never that of a pretend GPU, which no checkpoint restores.
-    )
+    host_state: int = 0  # Never a pretend GPU's, which no checkpoint restores.
 
 
 @dataclass(frozen=True)
@@ -208,9 +242,7 @@ class Step:
     reused_gradients: bool = False  # Whether those of its step before were never cleared.
     state_before: int | None = None  # A digest of the optimizer's state, if it has any.
     state_after: int | None = None
-    schedule_length: int | None = (
-        None  # In the scheduler's own steps, if it has an attribute for it.
-    )
+    schedule_length: int | None = None  # In the scheduler's own steps, if it says so.
     scheduled_by_library: bool = False  # Whether a library's code steps the scheduler.
     when: float = field(default_factory=time.monotonic)
 
@@ -244,7 +276,7 @@ class Wrote:
 
 
 def is_checkpoint(file: Path) -> bool:
-    """Logs, settings and pictures are not."""
+    """Return whether a file may be a checkpoint: it is no log, setting or picture."""
     return file.suffix not in _NOT_CHECKPOINTS and "tfevents" not in file.name
 
 
@@ -270,9 +302,9 @@ class Source:
 
 @dataclass(frozen=True)
 class Observation:
-    """Something that the rules have to know of, such as "validation" or "join"."""
+    """Something that the rules have to know of, and that needs no event of its own."""
 
-    what: str
+    what: Fact
     detail: str = ""
     line: str | None = None
 
@@ -281,7 +313,7 @@ class Observation:
 class Stopped:
     """The rehearsal has seen enough of this rank's training."""
 
-    goes_on: bool = False  # With empty epochs, in case the script saves only at its end.
+    runs_empty_epochs: bool = False  # In case the script saves only at its end.
 
 
 @dataclass(frozen=True)
@@ -302,6 +334,9 @@ class Crashed:
     caused_by_guard: str | None = None  # How, if a guard or a stand-in may have caused it.
 
 
+Ending = Stopped | Finished | Crashed
+
+
 @dataclass(frozen=True)
 class Announced:
     """Messages for `launch`'s check of collectives, as they would cross its pipe."""
@@ -309,18 +344,20 @@ class Announced:
     data: bytes
 
 
-def send(plan: Plan, event: Any) -> None:
+def send(plan: Plan, event: object) -> None:
     # `FileIO`, since `open` would take the long way through the overlay.
     with io.FileIO(f"{plan.scratch}/events/{os.getpid()}", "a") as file:
         file.write(pickle.dumps(event))
 
 
 class Reader:
+    """The caller's end of `send`."""
+
     def __init__(self, plan: Plan) -> None:
         self._folder = plan.scratch / "events"
         self._read: dict[str, int] = {}
 
-    def new_events(self) -> Iterator[tuple[int, Any]]:
+    def new_events(self) -> Iterator[tuple[int, object]]:
         """Yield (process id, event) for what has been written since the last call."""
         for path in sorted(self._folder.iterdir()):
             with path.open("rb") as file:

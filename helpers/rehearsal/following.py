@@ -13,11 +13,13 @@ from helpers.workers.collectives.reports import Wait
 from helpers.workers.errors import CollectiveError, WorkerError
 
 GRACE = 3.0  # Seconds for which the other ranks may go on after one has crashed or been stopped.
-WINDING_DOWN = 15.0  # Seconds for the empty epochs that follow the last step.
+EMPTY_EPOCHS = 15.0  # Seconds for the empty epochs that follow the last step.
 JOINING = 30.0  # Seconds to wait for ranks that a script starts in a way that we cannot count.
 
 
 class Follower:
+    """Fills `run` with the events of its processes, until nothing more can be learnt."""
+
     def __init__(self, processes: Processes, as_torchrun: bool, label: str) -> None:
         self._processes, self._label = processes, label
         self.run = Run(processes.plan, as_torchrun=as_torchrun)
@@ -44,9 +46,9 @@ class Follower:
             bar.close()
 
     def _progress(self) -> str:
-        if not (ranks := [log for log in self.run.ranks() if log.of(events.Backward)]):
+        if not (ranks := [log for log in self.run.ranks() if log.backwards()]):
             return f"{self._label}: waiting for the first batch"
-        steps, batches = len(ranks[0].steps()), len(ranks[0].of(events.Backward))
+        steps, batches = len(ranks[0].steps()), len(ranks[0].backwards())
         last = self.run.plan.stop_after or self.run.plan.steps
         return f"{self._label}: step {steps} of {last}, batch {batches}"
 
@@ -60,7 +62,7 @@ class Follower:
             return False  # The fork server has not yet said which processes it started.
         for pid, code in exits.items():
             log = run.logs.setdefault(pid, Log(pid=pid))
-            if code is not None and (log.goes_on or not log.has_ended()):
+            if code is not None and (log.runs_empty_epochs or not log.has_ended()):
                 log.add(events.Crashed("", _describe_exit(code)) if code else events.Finished())
                 if self._checker and log.rank is not None and not code:
                     self._checker.add(log.rank, messages.Returned(b""))
@@ -68,7 +70,7 @@ class Follower:
             run.wrong_start = True
             return True
         if (ranks := run.ranks()) and all(log.of(events.Stopped) for log in ranks) and not run.hang:
-            return launch_error is not None or self._has_wound_down()
+            return launch_error is not None or self._has_seen_the_empty_epochs()
         # A mismatch comes before a crash, since gloo answers one by aborting or raising.
         if self._checker and (error := self._checker.mismatch() or self._checker.deadlock()):
             run.hang = error
@@ -76,21 +78,20 @@ class Follower:
         if run.hang:
             return True
         if launch_error:
-            return self._take(launch_error)
+            return self._record_launch_error(launch_error)
         if run.of(events.Crashed):
             return self._have_all_ended() or self._has_lasted("crash", GRACE)
         return self._have_all_ended() or self._cannot_join() or self._waits_for_a_stopped_rank()
 
-    def _has_wound_down(self) -> bool:
+    def _has_seen_the_empty_epochs(self) -> bool:
         ranks = self.run.ranks()
         entries = [log.entries[: log.entries.index(log.of(events.Stopped)[0])] for log in ranks]
         if any(Log(before).has_saved() for before in entries):
             return True  # Saving was seen in the real epochs, so the empty ones can add little.
         if self._checker and self._checker.mismatch():
             return True
-        return not any(log.goes_on for log in ranks) or self._has_lasted(
-            "empty epochs", WINDING_DOWN
-        )
+        some_run = any(log.runs_empty_epochs for log in ranks)
+        return not some_run or self._has_lasted("empty epochs", EMPTY_EPOCHS)
 
     def _read(self) -> None:
         for pid, event in self._reader.new_events():
@@ -110,6 +111,7 @@ class Follower:
                         self._blocked[log.rank] = not message.main_thread_working
 
     def _is_not_for_torchrun(self) -> bool:
+        """Return whether the script starts ranks of its own, or trains with no group."""
         started = self._exits
         logs = self.run.logs.items()
         if any(log.rank is not None for pid, log in logs if pid not in started):
@@ -127,7 +129,7 @@ class Follower:
         started = self._started_logs()
         return bool(started) and all(log.has_ended() for log in started)
 
-    def _take(self, error: BaseException) -> bool:
+    def _record_launch_error(self, error: BaseException) -> bool:
         if isinstance(error, CollectiveError):
             self.run.hang = error
         elif isinstance(error, WorkerError) and error.death:
@@ -167,12 +169,12 @@ class Follower:
         return [self.run.logs.get(pid, Log()) for pid in self._exits]
 
     def _waits_for_a_stopped_rank(self) -> bool:
-        """Ranks can reach the last step at different times, as they do under `join()`."""
+        """Return whether the ranks that still run all wait for one that we have stopped."""
+        # Ranks can reach the last step at different times, as they do under `join()`.
         waits = self._checker.waits() if self._checker else {}
         running = [log.rank for log in self.run.joined() if not log.has_ended()]
-        if self.run.of(events.Stopped) and all(
-            r in waits and self._blocked.get(r) for r in running
-        ):
+        all_wait = all(rank in waits and self._blocked.get(rank) for rank in running)
+        if self.run.of(events.Stopped) and all_wait:
             if over := self._has_lasted("stopped", GRACE):
                 self._blame_the_waiting_rank(waits)
             return over
@@ -180,9 +182,9 @@ class Follower:
         return False
 
     def _blame_the_waiting_rank(self, waits: dict[int, Wait]) -> None:
-        """After the same steps, all ranks should have passed the same collectives."""
+        """Report a hang, since after the same steps no rank should wait for a collective."""
         ranks = self.run.joined()
-        if self.run.noticed("join") or len({len(log.steps()) for log in ranks}) > 1:
+        if self.run.observed("join") or len({len(log.steps()) for log in ranks}) > 1:
             return
         calls = self._checker.calls.unanswered() if self._checker else {}
         # In a pipeline, one rank waits for the very backward pass at which we stopped another.
@@ -200,6 +202,7 @@ class Follower:
         )
 
     def _has_lasted(self, state: str, seconds: float) -> bool:
+        """Return whether `seconds` have passed since this was first asked about `state`."""
         return time.monotonic() > self._since.setdefault(state, time.monotonic()) + seconds
 
 

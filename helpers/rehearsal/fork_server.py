@@ -11,11 +11,10 @@ import gc
 import os
 import random
 import sys
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib.machinery import PathFinder
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,9 +22,11 @@ import numpy.random
 import torch
 
 from helpers.guards.guarding import guarded
+from helpers.processes import forking
 from helpers.rehearsal import setup
 from helpers.rehearsal.events import Plan
-from helpers.usercode import ownership
+from helpers.rehearsal.spares import keep_spares
+from helpers.usercode import ownership, scripts
 
 # These take long to import, and can be forked afterwards.
 _FORKABLE = {"accelerate", "datasets", "diffusers", "lightning", "matplotlib", "pandas", "peft"}
@@ -35,29 +36,20 @@ _FORKABLE |= {"torchvision", "transformers", "trl"}
 
 @dataclass(frozen=True)
 class Request:
+    """One process of a run."""
+
     plan: Plan
     command: list[str]
-    environments: list[dict[str, str]]  # One for each process to fork.
+    environment: dict[str, str]
 
 
 def serve() -> NoReturn:
-    """Answer each request with the children's ids, and then with (id, exit code) as each ends."""
-    caller = Connection(os.dup(0))
-    is_ready = False
-    with contextlib.suppress(EOFError, OSError):
-        while request := caller.recv():
-            if not is_ready:
-                _import_libraries(request)
-                is_ready = True
-            pids = [_fork(request, rank, caller) for rank in range(len(request.environments))]
-            caller.send(pids)
-            for _ in pids:
-                pid, status = os.wait()
-                caller.send((pid, os.waitstatus_to_exitcode(status)))
-    os._exit(0)
+    forking.serve(_run, before_fork=_import_libraries)
 
 
 def _import_libraries(request: Request) -> None:
+    if setup.is_watching():  # An earlier request has done this.
+        return
     setup.watch(request.plan)
     script = Path(request.command[0])
     folder = Path.cwd() if request.plan.module else script.resolve().parent
@@ -108,34 +100,26 @@ def _may_change_imports(statement: ast.stmt) -> bool:
     return any(word in text for word in ("environ", "putenv", "dotenv", "sys.path"))
 
 
-def _fork(request: Request, rank: int, caller: Connection) -> int:
-    if pid := os.fork():
-        return pid
-    try:
-        caller.close()
-        os.setsid()  # One signal then reaches its loader's workers too.
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        output = os.open(
-            request.plan.scratch / f"output-{rank}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600
-        )
-        for descriptor in (1, 2):
-            os.dup2(output, descriptor)
-        os.environ.update(request.environments[rank])
-        _look_like_a_new_process()
-        setup.set_up(request.plan)
-        sys.argv = ["", *request.command]
-        setup.run_script()
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
+def _run(request: Request) -> NoReturn:
+    os.environ.update(request.environment)
+    if "RANK" not in os.environ:  # The script may then spawn its own ranks.
+        keep_spares(request.plan.devices, partial(_start_up_as_a_spare, request))
+    _start_up(request.plan)
+    setup.run_script(request.command)
 
 
-def _look_like_a_new_process() -> None:
+def _start_up_as_a_spare(request: Request) -> None:
+    _start_up(request.plan)
+    scripts.import_from_beside(request.command[0], request.plan.module)
+
+
+def _start_up(plan: Plan) -> None:
+    """Give a fork what a new Python would have: its own random numbers, threads and guards."""
     torch.default_generator.seed()
     numpy.random.seed()
     random.seed()
-    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
     # Lightning reads the rank as it is imported, to know where `rank_zero_only` may run.
     if module := sys.modules.get("lightning_utilities.core.rank_zero"):
         module.rank_zero_only.rank = int(os.environ.get("RANK", 0))
+    setup.set_up(plan)

@@ -7,24 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 from helpers.guards import real_files
+from helpers.processes.forking import ForkServer
 from helpers.rehearsal import events
 from helpers.rehearsal.following import Follower
-from helpers.rehearsal.processes import ForkServer, Processes
+from helpers.rehearsal.processes import Processes
 from helpers.rehearsal.replay import Replay
 from helpers.rehearsal.run import Run
 from helpers.workers import pickling
 
 
 class Job(ExitStack):
-    """Closing it removes the scratch folders. A resumed run needs that of the run before."""
+    """Makes the runs. Their scratch folders stay until it closes, since resuming needs them."""
 
     def __init__(self, call: tuple[Any, ...], deadline: float) -> None:
         """`call` is a function or a script's path, followed by its arguments."""
         super().__init__()
         self.call, self.deadline = call, deadline
         self.stopped_early = ""  # Once it is set, no further run starts.
-        self._server = ForkServer()
-        self.callback(self._server.close)
+        self._server: ForkServer | None = None
         real_files.remove_abandoned_folders()
 
     def run(
@@ -42,7 +42,7 @@ class Job(ExitStack):
         plan = replace(plan, scratch=scratch)
         if replay and plan.probe:
             plan = replace(plan, probe=replace(plan.probe, replay=scratch / "replay"))
-        processes = Processes(plan)
+        processes = Processes(plan, self._server)
         follower = Follower(processes, as_torchrun, label)
         target, arguments = self.call[0], [*self.call[1:], *more_arguments]
         try:
@@ -51,11 +51,14 @@ class Job(ExitStack):
             if callable(target):
                 processes.start_function(pickling.pack_call(target, tuple(arguments)))
             else:
-                processes.start_script([target, *arguments], as_torchrun, self._server)
+                processes.start_script([target, *arguments], as_torchrun)
             follower.follow(self.deadline)
         except KeyboardInterrupt:
             follower.run.stopped_early = "an interrupt"
         finally:
+            if processes.server and processes.server is not self._server:
+                self._server = processes.server
+                self.callback(self._server.close)
             processes.stop()
         (scratch / "replay").unlink(missing_ok=True)
         if (output := scratch / "output-0").exists():

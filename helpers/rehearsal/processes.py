@@ -1,23 +1,24 @@
 """Starting a target's processes in a scratch folder of their own, and ending all of them."""
 
-import multiprocessing
 import os
 import pickle
 import shutil
 import subprocess
 import threading
 from pathlib import Path
+from typing import IO
 
 import torch
 
 from helpers.guards import trackers
+from helpers.processes.forking import Fork, ForkServer, ServerDied
 from helpers.processes.starting import start_python
 from helpers.processes.trees import kill_tree
 from helpers.processes.watchdog import end_with_this_process
 from helpers.rehearsal import setup
 from helpers.rehearsal.events import Plan
 from helpers.rehearsal.fork_server import Request
-from helpers.usercode import launchers
+from helpers.usercode import launchers, scripts
 from helpers.usercode.ownership import HELPERS
 from helpers.workers.launcher import launch
 from helpers.workers.startup import preloaded, start_method
@@ -51,71 +52,23 @@ serve()
 _ROOT = str(Path(HELPERS).resolve().parent)
 
 
-class ForkServer:
-    """The caller's end of `fork_server`. The server starts with the first request."""
-
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._exit_codes: dict[int, int | None] | None = {}  # None until the forks are known.
-
-    def fork(self, request: Request) -> None:
-        if self._process is None:
-            self._server, theirs = multiprocessing.Pipe()
-            program = ["-u", "-c", _FORK_SERVER.format(root=_ROOT)]
-            # Libraries read some of their switches as they are imported.
-            environment = request.environments[0] | trackers.SWITCHES
-            for name in (*launchers.TORCHRUN_VARIABLES, "TORCHELASTIC_RUN_ID"):
-                environment.pop(name, None)
-            # Without our `sitecustomize`, which would tie the server to this run.
-            environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
-            with theirs, open(request.plan.scratch / "output-0", "wb") as output:
-                streams = {"stdin": theirs.fileno(), "stdout": output, "stderr": output}
-                self._process = start_python(program, environment, **streams)
-            end_with_this_process(self._process.pid)
-        self._exit_codes = None
-        self._server.send(request)
-
-    def exit_codes(self, timeout: float = 0) -> dict[int, int | None]:
-        """Map each fork of the latest request to its exit code, or to None while it runs."""
-        assert self._process
-        try:
-            while self._server.poll(timeout):
-                if isinstance(message := self._server.recv(), list):
-                    self._exit_codes = dict.fromkeys(message)
-                    for pid in message:
-                        end_with_this_process(pid)
-                elif self._exit_codes:
-                    self._exit_codes.update([message])
-                timeout = 0
-        except (EOFError, OSError):  # It has died, perhaps for lack of memory.
-            code = self._process.wait() or 1
-            self._exit_codes = dict.fromkeys(self._exit_codes or [self._process.pid], code)
-        return self._exit_codes or {}
-
-    def end_forks(self) -> None:
-        if not self.exit_codes():  # It is still importing.
-            return self.close()
-        for pid in self.exit_codes():
-            kill_tree(pid)
-        while None in self.exit_codes().values():
-            self.exit_codes(timeout=1)
-        if self._process and self._process.poll() is not None:
-            self.close()
-
-    def close(self) -> None:
-        if self._process:
-            kill_tree(self._process.pid)
-            self._process.wait()
-            self._server.close()
-            self._process = None
+def _start_fork_server(environment: dict[str, str], output: IO[bytes]) -> ForkServer:
+    # Libraries read some of their switches as they are imported. The server gets no rank, and not
+    # our `sitecustomize`, which would tie it to one run.
+    environment = environment | trackers.SWITCHES | {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    return ForkServer.start(["-u", "-c", _FORK_SERVER.format(root=_ROOT)], environment, output)
 
 
 class Processes:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    """The processes of one run."""
+
+    def __init__(self, plan: Plan, server: ForkServer | None) -> None:
+        """`server` is that of an earlier run. If one is needed and there is none, it is started."""
+        self.plan, self.server = plan, server if server and server.is_alive() else None
         self.launch_error: BaseException | None = None
         self._children: list[subprocess.Popen[bytes]] = []
-        self._server: ForkServer | None = None
+        self._forks: list[Fork] = []
+        self._exit_codes: dict[int, int | None] = {}
         self._launcher: threading.Thread | None = None
 
     @property
@@ -124,35 +77,42 @@ class Processes:
 
     def exit_codes(self) -> dict[int, int | None]:
         """Map each of a script's processes that we started to its exit code, if it has ended."""
-        if self._server:
-            return self._server.exit_codes()
-        return {child.pid: child.poll() for child in self._children}
+        try:
+            if all(fork.has_started() for fork in self._forks):
+                started: list[Fork | subprocess.Popen[bytes]] = [*self._forks, *self._children]
+                self._exit_codes |= {process.pid: process.poll() for process in started}
+        except ServerDied:  # Perhaps for lack of memory.
+            assert self.server
+            pids, self._forks = self._exit_codes or [self.server.process.pid], []
+            self._exit_codes = dict.fromkeys(pids, self.server.close() or 1)
+        return self._exit_codes
 
-    def start_script(self, command: list[str], as_torchrun: bool, server: ForkServer) -> None:
-        shared = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in launchers.TORCHRUN_VARIABLES and not name.startswith("SLURM_")
-        }
-        shared |= self._prepare()
-        devices = self.plan.devices
+    def start_script(self, command: list[str], as_torchrun: bool) -> None:
+        """Start one process for each device, with torchrun's variables, or else a single one."""
+        shared, devices = scripts.environment() | self._prepare(), self.plan.devices
         ranks = [shared | launchers.torchrun_variables(rank, devices) for rank in range(devices)]
-        environments = ranks if as_torchrun else [shared]
-        if start_method("gloo") == "fork":
-            server.fork(Request(self.plan, command, environments))
-            self._server = server
-            return
-        python = ["-u", "-c", "from sitecustomize import setup; setup.run_script()"]
-        for rank, environment in enumerate(environments):
+        for rank, environment in enumerate(ranks if as_torchrun else [shared]):
             with open(self.plan.scratch / f"output-{rank}", "wb") as output:
-                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-                child = start_python([*python, *command], environment, **streams)
-            end_with_this_process(child.pid)
-            self._children.append(child)
+                if start_method("gloo") == "fork":
+                    self.server = self.server or _start_fork_server(shared, output)
+                    request = Request(self.plan, command, environment)
+                    streams = None, output.fileno(), output.fileno()
+                    self._forks.append(self.server.fork(request, streams))
+                else:
+                    self._start_python(command, environment, output)
+
+    def _start_python(
+        self, command: list[str], environment: dict[str, str], output: IO[bytes]
+    ) -> None:
+        program = "from sitecustomize import setup, sys; setup.run_script(sys.argv[1:])"
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        self._children.append(start_python(["-u", "-c", program, *command], environment, **streams))
+        end_with_this_process(self._children[-1].pid)
 
     def start_function(self, call: bytes) -> None:
-        """`launch` runs in a thread, since its ranks never return: they wait to be ended."""
-        arguments = self.plan, self._prepare(), call
+        """Start a pickled call in the ranks of a `launch`."""
+        # In a thread, since these ranks never return: they wait to be ended.
+        arguments = self.plan, scripts.OVERRIDES | self._prepare(), call
 
         def run() -> None:
             try:
@@ -165,10 +125,13 @@ class Processes:
         self._launcher.start()
 
     def stop(self) -> None:
-        if self._server:
-            self._server.end_forks()
+        if not (exit_codes := self.exit_codes()) and self.server:  # It is still importing.
+            self.server.close()
+        for pid in exit_codes:
+            kill_tree(pid)
+        for fork in self._forks:
+            fork.close()
         for child in self._children:
-            kill_tree(child.pid)
             child.wait()
         (self.plan.scratch / "running").unlink(missing_ok=True)  # Any other process watches this.
         if self._launcher:
@@ -179,7 +142,7 @@ class Processes:
         scratch = self.plan.scratch
         for name in ("events", "site"):
             (scratch / name).mkdir()
-        (scratch / "running").touch()
+        self.plan.set_flag("running")
         if self.plan.resume_from:
             shutil.copytree(self.plan.resume_from, scratch / "files", symlinks=True)
         program = _SITECUSTOMIZE.format(root=_ROOT, plan=pickle.dumps(self.plan))
@@ -189,9 +152,5 @@ class Processes:
             "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONIOENCODING": "utf-8",
             "PYTHONUNBUFFERED": "1",
-            "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // self.plan.devices)),
-            "MPLBACKEND": "agg",
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": "29500",  # Libraries insist on one. Nothing listens there.
         }

@@ -4,7 +4,6 @@ import math
 import os
 import re
 import shlex
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +18,7 @@ from helpers.rehearsal.job import Job
 from helpers.rehearsal.report import Rehearsal, write_report
 from helpers.rehearsal.run import Run
 from helpers.usercode.machine import free_memory
+from helpers.usercode.scripts import find_module, find_script
 from helpers.workers import rank, torchrun
 from helpers.workers.launcher import MOST_RANKS
 from helpers.workers.startup import start_method
@@ -28,8 +28,8 @@ _BYTES_OF_A_RANK = {"fork": 120 * 2**20, "spawn": 400 * 2**20}
 
 
 def rehearse(
-    target: str | os.PathLike[str] | Callable[..., Any],
-    *args: Any,
+    target: str | os.PathLike[str] | Callable[..., object],
+    *args: object,
     devices: int = 2,
     steps: int = 6,
     timeout: float | None = 600,
@@ -60,8 +60,13 @@ def rehearse(
     folders = [os.getcwd(), *(os.fspath(a) for a in args if isinstance(a, str | Path))]
     if callable(target):
         name, call = getattr(target, "__name__", "a function"), (target, *args)
+    elif not isinstance(target, str | os.PathLike):
+        raise TypeError(
+            f"rehearse needs a script's path or a function, not a {type(target).__name__}. "
+            "Write rehearse(train, x), not rehearse(train(x))."
+        )
     else:
-        script = _find_module(str(target)) if module else _check_script(target)
+        script = find_module(str(target)) if module else find_script(target)
         name, call = str(target) if module else script.name, (str(script), *map(str, args))
         folders += [str(script.parent), *(word.partition("=")[2] for word in call)]
     stamps = {} if kernel.has_landlock() else real_files.stamp_files(folders)
@@ -101,12 +106,12 @@ def _was_started_rightly(run: Run) -> bool:
 
 
 def _cuts_to_leave_out(run: Run) -> dict[str, Any]:
-    """A script that counts on an epoch's length may have crashed only because we cut it."""
+    """Return the changes to the plan, if the script may have crashed only because of a cut."""
     if not (found := run.crash()):
         return {}
     log, crash = found
     ends = [e for e in log.entries if isinstance(e, events.Backward) or getattr(e, "cut", False)]
-    if not ends or isinstance(ends[-1], events.Backward):
+    if not ends or not isinstance(ends[-1], events.EpochEnded):
         return {}
     if all(batch.epoch != ends[-1].number for batch in log.trained_batches()):
         return {"cut_validation": False}
@@ -115,15 +120,14 @@ def _cuts_to_leave_out(run: Run) -> dict[str, Any]:
     return {"cut_training": False, "cut_validation": False} if counted else {}
 
 
-def _check_arguments(devices: Any, steps: Any, timeout: Any, resume_devices: Any) -> None:
+def _check_arguments(
+    devices: int, steps: int, timeout: float | None, resume_devices: int | None
+) -> None:
     counts = [("devices", devices, MOST_RANKS), ("steps", steps, 10_000)]
     counts += [] if resume_devices is None else [("resume_devices", resume_devices, MOST_RANKS)]
     for name, value, most in counts:
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, Integral)
-            or not 1 <= int(value) <= most
-        ):
+        is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if not (is_whole and 1 <= value <= most):
             raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
     if timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
@@ -137,42 +141,9 @@ def _check_arguments(devices: Any, steps: Any, timeout: Any, resume_devices: Any
         )
 
 
-def _split_flags(resume_with: Any) -> list[str]:
+def _split_flags(resume_with: object) -> list[str]:
     if resume_with is None:
         return []
     if not isinstance(resume_with, str) or not resume_with.strip():
         raise ValueError(f'resume_with must be text such as "--resume {{}}", not {resume_with!r}')
     return shlex.split(resume_with.replace("\\", "\\\\"))  # A backslash is part of a Windows path.
-
-
-def _find_module(name: str) -> Path:
-    """Without importing it, since its package's code would then run outside the rehearsal."""
-    for folder in (os.getcwd(), *sys.path):
-        stem = os.path.join(folder, *name.split("."))
-        for file in (Path(stem, "__main__.py"), Path(f"{stem}.py")):
-            if file.is_file():
-                return file.absolute()
-    raise FileNotFoundError(
-        f"there is no module {name!r}. Give its dotted name, such as package.train, and start in "
-        "the folder that holds the package."
-    )
-
-
-def _check_script(target: Any) -> Path:
-    if not isinstance(target, str | os.PathLike):
-        raise TypeError(
-            f"rehearse needs a script's path or a function, not a {type(target).__name__}. "
-            "Write rehearse(train, x), not rehearse(train(x))."
-        )
-    script = Path(target).expanduser().absolute()
-    if not script.is_file():
-        raise FileNotFoundError(
-            f"there is no script {os.fspath(target)!r}. Give the path of a Python file, without "
-            "`python` or `torchrun`, and then each of its arguments separately."
-        )
-    if script.suffix in (".sh", ".ipynb", ".slurm", ".sbatch", ".bat"):
-        raise ValueError(
-            f"{script.name} is not a Python script. Give the .py file that does the training, or "
-            "in a notebook, call rehearse on a function."
-        )
-    return script

@@ -101,14 +101,14 @@ def assemble(ranks: Sequence[Sequence[Piece]]) -> dict[str, Tensor]:
 
 
 class _SamplePickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         # A sample is often a view of the whole data set, all of which pickle would store.
         if type(value) is Tensor and value.untyped_storage().nbytes() > value.nbytes:
             return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(value)
 
 
-def pack_samples(samples: Any) -> bytes | None:
+def pack_samples(samples: object) -> bytes | None:
     """Copy a batch's samples before `collate_fn` can change them. None if pickle refuses."""
     try:
         _SamplePickler(file := io.BytesIO()).dump(samples)

@@ -143,7 +143,7 @@ def write_report(target: str, run: Run, compared: Compared, changed_files: list[
         # After these, divergence would only be a symptom.
         if codes.isdisjoint(("hang", "unused-parameters", "not-finite")):
             found += weights.about_divergence(run)
-    crash = run.crash() or compared.crash
+    crash = run.crash()
     report = Rehearsal(
         target=target,
         devices=sizes.devices if sizes else len(run.joined()) or run.plan.devices,
@@ -152,11 +152,11 @@ def write_report(target: str, run: Run, compared: Compared, changed_files: list[
         findings=most_serious_first(found),
         unchecked=unchecked.list_unchecked(run, sizes, compared.unchecked),
         output=run.output,
-        traceback=crash[1].traceback if crash else "",
+        traceback=crash[1].traceback if crash else compared.traceback,
     )
     if not sizes:
         return report
-    gap = compared.gradient.gap
+    gap = compared.gap
     return dataclasses.replace(
         report,
         **vars(_figures(run, sizes)),
@@ -164,10 +164,10 @@ def write_report(target: str, run: Run, compared: Compared, changed_files: list[
         one_device=_figures_of_one_device(compared.one_device),
         gradient_gap=gap.size if gap else None,
         layer_gaps=gap.layers if gap else {},
-        rounding=compared.gradient.rounding,
+        rounding=compared.rounding,
         samples=_first_samples(run, sizes),
-        comparisons=_compare(run, found) if len(ranks) > 1 else [],
-        remarks=_remarks(run, sizes) + compared.remarks,
+        comparisons=_compare_the_ranks(run, found) if len(ranks) > 1 else [],
+        remarks=_remarks(run, sizes) + compared.notes,
     )
 
 
@@ -176,7 +176,7 @@ def _figures(run: Run, sizes: Sizes) -> Figures:
     return Figures(
         per_device_batch=max(sizes.shares),
         accumulate=sizes.accumulate if run.steps() else None,
-        global_batch=sum(sizes.shares) * sizes.accumulate if run.steps() else None,
+        global_batch=sizes.global_batch if run.steps() else None,
         normalization_batch=min((norm.samples for norm in sizes.norms), default=None),
         tokens_per_step=sizes.tokens if run.steps() else None,
         padding=sizes.padding,
@@ -186,9 +186,10 @@ def _figures(run: Run, sizes: Sizes) -> Figures:
 
 
 def _figures_of_one_device(run: Run | None) -> Figures | None:
-    """Its first step had the ranks' samples, as did a batch that was read ahead for the second."""
+    """Return what the script does on one device, with its own batches."""
     if run is None:
         return None
+    # Its first step had the ranks' samples, as did a batch that was read ahead for the second.
     own = run.after_steps(2 if run.plan.probe else 0)
     if not own.steps() or not (sizes := measure(own)):
         return None
@@ -202,11 +203,11 @@ def _remarks(run: Run, sizes: Sizes) -> list[str]:
         remarks.append("The batch is read from the shape of the model's input.")
     if len(set(sizes.shares)) > 1:
         remarks.append(f"The devices get {', '.join(map(str, sizes.shares))} samples.")
-    if run.noticed("local_rank"):
+    if run.observed("local_rank"):
         remarks.append(
             "It got --local_rank, as from torch.distributed.launch. torchrun passes none."
         )
-    if run.noticed("srun"):
+    if run.observed("srun"):
         remarks.append("It got Slurm's variables, as from srun.")
     passes = [len(step) for step in backwards_of_each_step(run.ranks()[0])]
     is_uneven = not passes[0] == usual(passes) == max(passes)  # A short last step is usual.
@@ -242,10 +243,10 @@ def _first_samples(run: Run, sizes: Sizes) -> list[list[int]]:
     return [[numbers.setdefault(sample, len(numbers)) for sample in row] for row in rows]
 
 
-def _compare(run: Run, found: list[Finding]) -> list[Comparison]:
+def _compare_the_ranks(run: Run, found: list[Finding]) -> list[Comparison]:
     steps = [steps for _, steps in weights.steps_side_by_side(run) if steps[0].optimizer == 0]
     comparisons = []
-    if any(not weight.sharded for step in run.of(events.Step) for weight in step.weights):
+    if any(not weight.sharded for weight in run.weights()):
         same_weights = [not weights.differing_weights(step) for step in steps]
         comparisons.append(Comparison("weights", True, same_weights))
     if steps:

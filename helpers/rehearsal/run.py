@@ -2,31 +2,30 @@
 
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from helpers.rehearsal import events
 from helpers.rehearsal.replay import Record
 from helpers.workers.errors import CollectiveError
 
 T = TypeVar("T")
-_ENDINGS = (events.Stopped, events.Finished, events.Crashed)
 
 
 @dataclass
 class Log:
     """The events of one process, in order."""
 
-    entries: list[Any] = field(default_factory=list)
+    entries: list[object] = field(default_factory=list)
     pid: int = 0
     rank: int | None = None
-    goes_on: bool = False  # With empty epochs, after it was stopped.
+    runs_empty_epochs: bool = False  # After it was stopped.
 
-    def add(self, event: Any) -> None:
-        """Empty epochs are our doing, so a crash in them is no finding. Only their files count."""
-        if not self.goes_on or isinstance(event, events.Wrote | events.Snapshot):
+    def add(self, event: object) -> None:
+        """Append an event. Of the empty epochs, which are our doing, only the files count."""
+        if not self.runs_empty_epochs or isinstance(event, events.Wrote | events.Snapshot):
             self.entries.append(event)
-        if isinstance(event, _ENDINGS):
-            self.goes_on = isinstance(event, events.Stopped) and event.goes_on
+        if isinstance(event, events.Ending):
+            self.runs_empty_epochs = isinstance(event, events.Stopped) and event.runs_empty_epochs
 
     def has_saved(self) -> bool:
         since_a_step = dropwhile(lambda event: not isinstance(event, events.Step), self.entries)
@@ -34,17 +33,26 @@ class Log:
             isinstance(e, events.Wrote) and events.is_checkpoint(e.path) for e in since_a_step
         )
 
-    def noticed(self, what: str) -> list[events.Observation]:
-        return [notice for notice in self.of(events.Observation) if notice.what == what]
+    def observed(self, what: events.Fact) -> list[events.Observation]:
+        return [seen for seen in self.of(events.Observation) if seen.what == what]
 
     def of(self, kind: type[T]) -> list[T]:
         return [entry for entry in self.entries if isinstance(entry, kind)]
 
+    def backwards(self) -> list[events.Backward]:
+        return self.of(events.Backward)
+
+    def forwards(self) -> list[events.Forward]:
+        return [forward for backward in self.backwards() for forward in backward.forwards]
+
     def has_ended(self) -> bool:
-        return any(isinstance(entry, _ENDINGS) for entry in self.entries)
+        return any(isinstance(entry, events.Ending) for entry in self.entries)
 
     def steps(self, optimizer: int = 0) -> list[events.Step]:
         return [step for step in self.of(events.Step) if step.optimizer == optimizer]
+
+    def position_of(self, event: object) -> int:
+        return next(position for position, entry in enumerate(self.entries) if entry is event)
 
     def of_epoch(self, number: int) -> events.Epoch:
         return next(epoch for epoch in self.of(events.Epoch) if epoch.number == number)
@@ -55,10 +63,20 @@ class Log:
         return next((e for e in self.of(events.WholeEpoch) if e.number in numbers), None)
 
     def trained_batches(self) -> list[events.Batch]:
-        return [batch for backward in self.of(events.Backward) for batch in backward.batches]
+        return [batch for backward in self.backwards() for batch in backward.batches]
+
+    def evaluated_epochs(self) -> list[events.Epoch]:
+        """List the passes in which some batch was only evaluated."""
+        numbers = {seen.detail for seen in self.observed("validation")}
+        return [epoch for epoch in self.of(events.Epoch) if str(epoch.number) in numbers]
+
+    def validations(self) -> list[events.Epoch]:
+        """List the passes that were evaluated, and never trained on."""
+        trained = {batch.epoch for batch in self.trained_batches()}
+        return [epoch for epoch in self.evaluated_epochs() if epoch.number not in trained]
 
     def trained_epochs(self) -> list[list[events.Epoch]]:
-        """For each data set that was trained on, the passes over it."""
+        """List the passes over each data set that was trained on."""
         trained = {batch.epoch for batch in self.trained_batches()}
         by_dataset: dict[int, list[events.Epoch]] = {}
         for epoch in self.of(events.Epoch):
@@ -69,6 +87,8 @@ class Log:
 
 @dataclass
 class Run:
+    """One start of the target, with all its processes."""
+
     plan: events.Plan
     logs: dict[int, Log] = field(default_factory=dict)  # By process id.
     records: dict[int, Record] = field(default_factory=dict)  # Of the first step, by process id.
@@ -81,13 +101,23 @@ class Run:
     def of(self, kind: type[T]) -> list[T]:
         return [event for log in self.logs.values() for event in log.of(kind)]
 
-    def noticed(self, what: str) -> list[events.Observation]:
+    def observed(self, what: events.Fact) -> list[events.Observation]:
         logs = self.joined() + list(self.logs.values())
-        return list(dict.fromkeys(notice for log in logs for notice in log.noticed(what)))
+        return list(dict.fromkeys(seen for log in logs for seen in log.observed(what)))
 
     def steps(self) -> int:
-        """The optimizer steps that every rank has made."""
+        """Count the optimizer steps that every rank has made."""
         return min((len(log.steps()) for log in self.ranks()), default=0)
+
+    def ended_early(self) -> bool:
+        return bool(self.stopped_early or self.hang or self.crash())
+
+    def weights(self) -> list[events.Weight]:
+        """List the weights as they were after each step, on each rank."""
+        return [weight for step in self.of(events.Step) for weight in step.weights]
+
+    def optimizers(self) -> list[int]:
+        return sorted({step.optimizer for step in self.of(events.Step)})
 
     def steps_before_a_cut(self) -> int:
         """Count the first steps, which are exactly those of the real run."""
@@ -102,7 +132,7 @@ class Run:
                 if last and batch.epoch != last.epoch:
                     # Lightning's epochs are cut by Lightning itself, and not by the loader.
                     is_short = last.position + 1 < (lengths[last.epoch] or 0)
-                    if last.epoch in cut or (is_short and self.noticed("epoch cut")):
+                    if last.epoch in cut or (is_short and self.observed("epoch cut")):
                         return steps
                 last = batch
             steps += isinstance(event, events.Step) and event.optimizer == 0
@@ -112,51 +142,46 @@ class Run:
         """Return this run without the backward passes and the steps of its first steps."""
         logs = {}
         for pid, log in self.logs.items():
-            last = log.steps()[:count][-1:]
-            end = next(
-                (n + 1 for n, event in enumerate(log.entries) if last and event is last[0]), 0
-            )
-            early = [
-                e for e in log.entries[:end] if not isinstance(e, events.Backward | events.Step)
-            ]
+            end = max((log.position_of(step) + 1 for step in log.steps()[:count]), default=0)
+            training = events.Backward | events.Step
+            early = [event for event in log.entries[:end] if not isinstance(event, training)]
             logs[pid] = replace(log, entries=early + log.entries[end:])
         return replace(self, logs=logs)
 
     def strategies(self) -> set[str]:
-        return {f.strategy for b in self.of(events.Backward) for f in b.forwards} - {""}
+        return {f.strategy for log in self.logs.values() for f in log.forwards()} - {""}
 
     def splits_the_model(self) -> bool:
-        """Whether ranks work on one batch together, each with a part of the model."""
+        """Return whether ranks work on one batch together, each with a part of the model."""
         # A collective in `forward` may only share a statistic. Then the ranks' weights agree.
         firsts = [log.steps()[0] for log in self.ranks() if log.steps()]
         differ = len({tuple(weight.digest for weight in step.weights) for step in firsts}) != 1
-        by_hand = self.noticed("ranks share a pass") or (
-            differ and self.noticed("collective in forward")
-        )
-        return bool((by_hand and not self.strategies()) or self.noticed("model parallel"))
+        shares_layers = differ and self.observed("collective in forward")
+        by_hand = shares_layers or self.observed("ranks share a pass")
+        return bool((by_hand and not self.strategies()) or self.observed("model parallel"))
 
     def snapshot(self) -> events.Snapshot | None:
-        """Of the first save. If several ranks wrote parts of it, the last one has seen them all."""
+        """Return the copy of the first save. Of several ranks' copies, the last is complete."""
         return min(self.of(events.Snapshot), key=lambda s: (s.steps, -s.when), default=None)
 
     def joined(self) -> list[Log]:
-        """The processes that are ranks, in order."""
+        """List the processes that are ranks, in order."""
         logs = [log for log in self.logs.values() if log.rank is not None]
         return sorted(logs, key=lambda log: log.rank or 0)
 
     def ranks(self) -> list[Log]:
-        """The processes whose training is judged."""
-        logs = self.joined() or [log for log in self.logs.values() if log.of(events.Backward)]
+        """List the processes whose training is judged."""
+        logs = self.joined() or [log for log in self.logs.values() if log.backwards()]
         # A function that uses DataParallel was called in each rank, and each ran the whole job.
         whole_job = not self.joined() or self.strategies() & {"dp", "ddp"} == {"dp"}
         return logs[:1] if whole_job else logs
 
     def uses_several_devices(self) -> bool:
         ranks = any(joined.world_size > 1 for joined in self.of(events.Joined))
-        return ranks or bool(self.of(events.Spawning) or self.noticed("dataparallel"))
+        return ranks or bool(self.of(events.Spawning) or self.observed("dataparallel"))
 
     def crash(self) -> tuple[Log, events.Crashed] | None:
-        """The crash that caused the others. Of several alike, that of the lowest rank."""
+        """Return the crash that caused the others. Of several alike, take the lowest rank's."""
         crashes = [(log, crash) for log in self.logs.values() for crash in log.of(events.Crashed)]
         return min(
             crashes,

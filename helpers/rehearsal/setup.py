@@ -1,12 +1,10 @@
 """Turning a Python process into one of a rehearsal's, and reporting how its code ends."""
 
-import builtins
 import contextlib
+import inspect
 import multiprocessing.process
 import os
 import pickle
-import pkgutil
-import runpy
 import sys
 import threading
 import time
@@ -14,10 +12,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from importlib.machinery import PathFinder
-from importlib.util import module_from_spec
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
 import torch
@@ -41,12 +36,11 @@ from helpers.rehearsal.watchers import (
     randomness,
 )
 from helpers.rehearsal.watchers.state import Training
-from helpers.usercode import launchers, ownership
-from helpers.usercode.patching import Patches, caller_of_patch
+from helpers.usercode import launchers, ownership, scripts
+from helpers.usercode.patching import Stock
 from helpers.workers.rank import failures
 
-_OUR_PACKAGE = sys.modules["helpers"]
-_patches = Patches()  # Never closed: the process ends with the rehearsal.
+# These belong to the whole process. `watch` sets them.
 _training: Training = None  # type: ignore[assignment]
 _first_step: first_step.FirstStep
 _group: group.Group
@@ -56,81 +50,61 @@ def watch(plan: events.Plan) -> None:
     """Turn on pretend CUDA and the watchers. The fork server does this once, for all its runs."""
     global _training, _group, _first_step
     _training = Training(plan)
-    _group, _first_step = group.Group(_training), first_step.FirstStep(_training)
     # Count the GPUs while none is visible. CUDA remembers the answer, even if the script then sets
     # CUDA_VISIBLE_DEVICES itself.
     torch.cuda.is_available()
-    _group.install(_patches)  # First, so that pretend CUDA's `init_process_group` calls ours.
-    _patches.enter_context(cpu_as_cuda(plan.devices))
-    _first_step.install(_patches)
-    placement.watch_placement(_patches)
-    placement.HostTensors(_training).install(_patches)
-    gradients.Gradients(_training).install(_patches)
-    loaders.Loaders(_training, _first_step).install(_patches)
-    models.Models(_training, _first_step).install(_patches)
-    lightning.adapt_lightning(_training, _patches)
-    optimizers.Optimizers(_training).install(_patches)
-    randomness.StepDraws(_training).install(_patches)
+    _group = group.Group(_training)  # First, so that pretend CUDA's `init_process_group` calls it.
+    _training.patches.enter_context(cpu_as_cuda(plan.devices))
+    # Making a watcher puts its patches in place.
+    _first_step = first_step.FirstStep(_training)
+    placement.watch_placement(_training.patches)
+    placement.HostTensors(_training)
+    gradients.Gradients(_training, _first_step)
+    loaders.Loaders(_training, _first_step)
+    models.Models(_training, _first_step)
+    lightning.adapt_lightning(_training)
+    optimizers.Optimizers(_training)
+    randomness.StepDraws(_training)
+
+
+def is_watching() -> bool:
+    return _training is not None
 
 
 def set_up(plan: events.Plan) -> None:
     """Make this process part of one run: watched, guarded, and ended with the caller."""
-    if _training is None:
+    if not is_watching():
         watch(plan)
+    patches = _training.patches
     if plan.devices != _training.plan.devices:  # The later answers hide the fork server's.
-        _patches.enter_context(virtual_devices(plan.devices))
-        pretend_answers(plan.devices, _patches)
-    if plan.devices == 1 and plan.stop_after:
-        _patches.wrap(torch.nn.DataParallel, "__init__", _on_every_device)
+        patches.enter_context(virtual_devices(plan.devices))
+        pretend_answers(plan.devices, patches)
+    if plan.is_for_one_device:
+        patches.wrap(torch.nn.DataParallel, "__init__", _without_device_ids)
     _training.plan = plan
     _first_step.start()
     saves = checkpoints.Checkpoints(_training)
-    guard_process(plan.scratch, plan.landlock, _training.notice, saves.note_use)
-    launchers.pass_local_rank(partial(_training.notice, "local_rank"), _patches)
-    launchers.answer_as_srun(plan.devices, partial(_training.notice, "srun"), _patches)
-    launchers.pretend_terminal(_patches)
-    _patches.wrap(builtins, "__import__", _import_users_helpers)
+    guard_process(plan.scratch, plan.landlock, _training.observe, saves.note_use)
+    launchers.pass_local_rank(partial(_training.observe, "local_rank"), patches)
+    launchers.answer_as_srun(plan.devices, partial(_training.observe, "srun"), patches)
+    launchers.pretend_terminal(patches)
+    scripts.prefer_users_helpers(patches)
 
     spawning = import_module("torch.multiprocessing.spawn")  # A function shadows its name.
-    _patches.wrap(spawning, "start_processes", _start_processes, torch.multiprocessing)
-    _patches.wrap(multiprocessing.process.BaseProcess, "run", _run_child)
-    sys.excepthook = lambda _kind, error, _stack: _training.end(_describe(error))
+    patches.wrap(spawning, "start_processes", _start_processes, torch.multiprocessing)
+    patches.wrap(multiprocessing.process.BaseProcess, "run", _run_child)
+    sys.excepthook = lambda _kind, error, _stack: _training.end(_describe_crash(error))
     threading.Thread(target=_end_with_the_caller, args=[plan], daemon=True).start()
 
 
-def _on_every_device(
-    stock: Any,
-    wrapper: Any,
-    module: Any,
-    device_ids: Any = None,
-    output_device: Any = None,
-    dim: int = 0,
-) -> None:
-    """For the comparison there is one device, whichever GPUs the script gives DataParallel."""
-    stock(wrapper, module, dim=dim)
-
-
-def _import_users_helpers(stock: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """Our package is imported already. A script that has a `helpers` of its own must get that."""
-    is_ours = name.partition(".")[0] == "helpers" and sys.modules.get("helpers") is _OUR_PACKAGE
-    if is_ours and ownership.is_users(caller_of_patch().f_code.co_filename):
-        ours = Path(ownership.HELPERS).resolve().parent
-        folders = (folder for entry in sys.path if (folder := Path(entry).resolve()) != ours)
-        if found := next(
-            (f for f in folders if [*f.glob("helpers.py"), *f.glob("helpers/*.py")]), None
-        ):
-            for file in found.glob("helpers/*"):
-                sys.modules.pop(f"helpers.{file.stem}", None)
-            # By hand, since a folder with no `__init__.py` would lose to our package on any path.
-            spec = PathFinder.find_spec("helpers", [str(found)])
-            assert spec
-            sys.modules["helpers"] = module_from_spec(spec)
-            spec.loader.exec_module(sys.modules["helpers"])  # type: ignore[union-attr]
-    return stock(name, *args, **kwargs)
+def _without_device_ids(stock: Stock, *args: object, **kwargs: object) -> None:
+    """Make a DataParallel on the one device that there is, whichever GPUs the script names."""
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    stock(given["self"], given["module"], dim=given.get("dim", 0))
 
 
 def _end_with_the_caller(plan: events.Plan) -> None:
-    """The caller kills what it has started. This is for when it is killed itself."""
+    """End this process and its children, if the caller is killed before it can do so."""
     while plan.is_running():
         time.sleep(0.2)
     for child in psutil.Process().children(recursive=True):
@@ -139,19 +113,9 @@ def _end_with_the_caller(plan: events.Plan) -> None:
     os._exit(1)
 
 
-def run_script() -> NoReturn:
-    """Run `sys.argv[1:]` as Python would. `set_up` has run already."""
-    del sys.argv[0]
-    module = _training.plan.module
-    sys.path.insert(0, os.getcwd() if module else os.path.dirname(os.path.realpath(sys.argv[0])))
-    # We may have imported `datasets`, say, where the script means its own `datasets.py`.
-    own = {found.name for found in pkgutil.iter_modules(sys.path[:1])}
-    own -= {"helpers", *sys.stdlib_module_names}
-    for name in [name for name in sys.modules if name.partition(".")[0] in own]:
-        del sys.modules[name]
-    if module:
-        _run_to_the_end(partial(runpy.run_module, module, run_name="__main__", alter_sys=True))
-    _run_to_the_end(partial(runpy.run_path, sys.argv[0], run_name="__main__"))
+def run_script(command: list[str]) -> NoReturn:
+    """Run a script with its arguments. `set_up` has run already."""
+    _run_to_the_end(partial(scripts.run_as_main, command, _training.plan.module))
 
 
 def run_function(plan: events.Plan, environment: dict[str, str], call: bytes) -> NoReturn:
@@ -173,32 +137,32 @@ def run_function(plan: events.Plan, environment: dict[str, str], call: bytes) ->
     _run_to_the_end(unpickle_and_call)
 
 
-def _run_to_the_end(call: Callable[[], Any]) -> NoReturn:
+def _run_to_the_end(call: Callable[[], object]) -> NoReturn:
     _run_child(call)
     _training.end(events.Finished())
 
 
-def _run_child(call: Callable[..., Any], *args: Any) -> None:
+def _run_child(call: Callable[..., object], *args: object) -> None:
     """Run a process's main function. Only a process that is no rank goes on to exit."""
     try:
         call(*args)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            _training.end(_describe(error))
+            _training.end(_describe_crash(error))
     if _group.is_rank():
         _group.announce_return()
         _training.end(events.Finished())
 
 
 def _start_processes(
-    stock: Any, fn: Any, args: Any = (), nprocs: int = 1, *a: Any, **k: Any
-) -> Any:
+    stock: Stock, fn: Stock, args: object = (), nprocs: int = 1, *a: object, **k: object
+) -> object:
     if not _group.is_rank():
         _training.send(events.Spawning(nprocs))
     return stock(partial(_run_child, fn), args, nprocs, *a, **k)
 
 
-def _describe(error: BaseException) -> events.Crashed:
+def _describe_crash(error: BaseException) -> events.Crashed:
     frames = traceback.extract_tb(error.__traceback__)
     users = [frame for frame in frames if ownership.is_users(frame.filename)]
     if isinstance(error, SyntaxError) and error.filename:

@@ -9,7 +9,7 @@ from torch.utils import data
 
 from helpers import audit
 from helpers.auditing import sampler_checks
-from helpers.auditing.outcome import Outcome
+from helpers.findings.outcome import Outcome
 
 from .set_ups import codes, loader, net
 

@@ -75,6 +75,32 @@ def test_a_script_that_does_not_expect_torchrun(last_line, batches, found, tmp_p
     assert processes_in(tmp_path) == []
 
 
+WHAT_A_SPAWNED_RANK_SEES = """
+def check(rank, world_size, queue):
+    assert torch.initial_seed() != 7 and torch.get_default_dtype() == torch.float32
+    assert __name__ == "__mp_main__" and "only_in_main" not in globals()
+    assert (os.environ["SET_IN_MAIN"], os.path.basename(os.getcwd())) == ("1", "data")
+    assert queue.get() == "sent"
+    open("result.txt" + str(rank), "w").close()
+    run(rank, world_size)
+
+if __name__ == "__main__":
+    only_in_main = torch.manual_seed(7), torch.set_default_dtype(torch.float64), os.chdir("data")
+    os.environ["SET_IN_MAIN"], queue = "1", mp.get_context("spawn").Queue()
+    [queue.put("sent") for _ in range(gpus)]
+    mp.spawn(check, (gpus, queue), gpus)
+"""
+
+
+@slow
+def test_a_spawned_rank_inherits_only_what_a_new_python_would_and_is_guarded():
+    os.mkdir("data")
+    Path("train.py").write_text(f"{TRAIN}pass{WHAT_A_SPAWNED_RANK_SEES}")
+    report = rehearse("train.py")
+    assert codes(report) == [] and report.gradient_gap < 1e-4, f"{report}\n{report.traceback}"
+    assert os.listdir("data") == []
+
+
 OTHER_LAUNCHERS = """
 parser = __import__("argparse").ArgumentParser()
 parser.add_argument("--local_rank", type=int, required=True)

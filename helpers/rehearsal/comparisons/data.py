@@ -24,7 +24,7 @@ def missed_samples(run: Run, sizes: Sizes, one_device: Run | None) -> list[Findi
             whose = "the {:,} samples that one device reads"
         # Less than a step may be dropped on purpose, and by each worker of a stream.
         workers = {batch.worker for batch in loading[0].trained_batches()}
-        step = sum(sizes.shares) * sizes.accumulate
+        step = sizes.global_batch
         if total - read < step * (len(workers) if epochs[0].source == "stream" else 1):
             continue
         problem = (
@@ -77,9 +77,13 @@ def validation_leak(run: Run) -> list[Finding]:
 
 
 def can_see_a_leak(run: Run) -> bool:
-    """False if the ranks' data sets differ, and were too large to be read in full."""
+    """Return False if the ranks' data sets differ, and were too large to be read in full."""
     ranks = run.ranks()
-    if len(ranks) < 2 or not (loaders := first_epochs(ranks)) or not any(map(_validations, ranks)):
+    if (
+        len(ranks) < 2
+        or not (loaders := first_epochs(ranks))
+        or not any(map(Log.validations, ranks))
+    ):
         return True
     are_alike = loaders[0][0].indices is not None and len(fingerprints(ranks, loaders[0])) == 1
     return are_alike or any(_ways_to_match(ranks, loaders[0]))
@@ -92,7 +96,7 @@ def _ways_to_match(
 
     Indices match across two transforms of the same files. Contents match across copies.
     """
-    validations = [_validations(log) for log in ranks]
+    validations = [log.validations() for log in ranks]
     for kind in dict.fromkeys((e.line, e.dataset_length) for own in validations for e in own):
         chosen = [[e for e in own if (e.line, e.dataset_length) == kind] for own in validations]
         is_one_set = kind[1] is not None and kind[1] == epochs[0].dataset_length
@@ -103,13 +107,6 @@ def _ways_to_match(
         held = [log.whole_epoch(own) for log, own in zip(ranks, chosen, strict=True)]
         if all(trained) and any(held):
             yield [*map(_contents, trained)], [*map(_contents, held)], kind[0]
-
-
-def _validations(log: Log) -> list[events.Epoch]:
-    evaluated = {notice.detail for notice in log.noticed("validation")}
-    trained = {batch.epoch for batch in log.trained_batches()}
-    epochs = log.of(events.Epoch)
-    return [e for e in epochs if str(e.number) in evaluated and e.number not in trained]
 
 
 def _indices(epochs: list[events.Epoch]) -> set[int]:

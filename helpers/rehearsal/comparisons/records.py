@@ -9,16 +9,13 @@ from textwrap import shorten
 from torch import Tensor
 
 from helpers.comparing.gaps import Gap, measure_gap
-from helpers.rehearsal.replay import FirstLayerInput, LossTerm, Record, Replay, assemble
+from helpers.findings.outcome import CannotCheck
+from helpers.rehearsal.replay import LossTerm, Record, Replay, assemble
 from helpers.rehearsal.run import Run
 
 
-class NotCompared(Exception):
-    """Its argument says why."""
-
-
 @dataclass(frozen=True)
-class Test:
+class StepPair:
     """The same step on the ranks and on one device."""
 
     ranks: list[Record]
@@ -40,7 +37,7 @@ def shares_of(ranks: list[Record]) -> list[Share]:
     if not loading:
         shares = [Share({}, tensors) for record in ranks for tensors in record.tensors if tensors]
         if not shares:
-            raise NotCompared("no DataLoader and no model's input showed the step's samples")
+            raise CannotCheck("no DataLoader and no model's input showed the step's samples")
         return shares
     shares, keys = [], list(loading[0].batches)
     for record in loading:
@@ -48,7 +45,7 @@ def shares_of(ranks: list[Record]) -> list[Share]:
         used = record.passes * len(ranks) // len(loading)
         for packed in list(zip(*record.batches.values(), strict=False))[:used]:
             if None in packed or len(packed) != len(keys):
-                raise NotCompared("the samples cannot be pickled, or the ranks have other loaders")
+                raise CannotCheck("the samples cannot be pickled, or the ranks have other loaders")
             shares.append(Share(dict(zip(keys, packed, strict=True)), []))  # type: ignore[arg-type]
     return shares
 
@@ -57,24 +54,24 @@ def records_of(run: Run, who: str) -> list[Record]:
     records = [run.records.get(log.pid) for log in run.ranks()]
     if records and all(records):
         if obstacle := next((r.obstacle for r in records if r and r.obstacle), None):
-            raise NotCompared(obstacle)
+            raise CannotCheck(obstacle)
         return [record for record in records if record]
     if run.stopped_early:
-        raise NotCompared(f"{run.stopped_early} ended the rehearsal")
+        raise CannotCheck(f"{run.stopped_early} ended the rehearsal")
     if found := run.crash():
         crash = found[1]
         what = shorten(f"{crash.kind}: {crash.text}".strip(": "), 160)
-        raise NotCompared(f"{who} stopped{f' at {crash.line}' if crash.line else ''} with {what}")
-    raise NotCompared(f"{who} made no step with a torch.optim.Optimizer")
+        raise CannotCheck(f"{who} stopped{f' at {crash.line}' if crash.line else ''} with {what}")
+    raise CannotCheck(f"{who} made no step with a torch.optim.Optimizer")
 
 
 def unclipped(records: list[Record]) -> dict[str, Tensor]:
     return assemble([r.gradient if r.unclipped is None else r.unclipped for r in records])
 
 
-def gap_from_multiple(test: Test, factor: float) -> Gap:
-    right = {name: factor * part for name, part in unclipped([test.one]).items()}
-    return measure_gap(unclipped(test.ranks), right)
+def gap_from_multiple(pair: StepPair, factor: float) -> Gap:
+    right = {name: factor * part for name, part in unclipped([pair.one]).items()}
+    return measure_gap(unclipped(pair.ranks), right)
 
 
 def is_usable(gradient: dict[str, Tensor]) -> bool:
@@ -127,11 +124,11 @@ def describe_uneven(uneven: list[LossTerm]) -> str:
     )
 
 
-def had_the_same_input(test: Test) -> bool:
-    """Whether the same values entered the model. Padding may add more of one token."""
-    ranks = [record.entered for record in test.ranks]
-    one: FirstLayerInput = test.one.entered
-    repeats = test.one.micro_batches()
+def had_the_same_input(pair: StepPair) -> bool:
+    """Return whether the same values entered the model. Padding may add more of one token."""
+    ranks = [record.entered for record in pair.ranks]
+    one = pair.one.entered
+    repeats = pair.one.micro_batches()
     tokens = {token for entered in (*ranks, one) for token in entered.counts}
     differing = sum(
         repeats * sum(entered.counts.get(token, 0) for entered in ranks) != one.counts.get(token, 0)

@@ -1,14 +1,14 @@
-"""Starting the further runs that the comparisons need."""
+"""Making each comparison, and starting the further runs that it needs."""
 
 import math
 import statistics
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from helpers.comparing.gaps import ROUNDING
-from helpers.findings.codes import Finding
+from helpers.comparing.gaps import ROUNDING, Gap
+from helpers.findings.outcome import Outcome
 from helpers.rehearsal import events
 from helpers.rehearsal.comparisons import data, gradient, resuming
 from helpers.rehearsal.job import Job
@@ -22,32 +22,32 @@ _SECONDS_FOR_WHOLE_EPOCHS = 60
 
 
 @dataclass
-class Compared:
-    gradient: "gradient.Result" = field(default_factory=gradient.Result)
+class Compared(Outcome):
+    """What all the comparisons of one rehearsal have shown."""
+
+    gap: Gap | None = None
+    rounding: float = ROUNDING
     one_device: Run | None = None
-    findings: list[Finding] = field(default_factory=list)
-    unchecked: list[tuple[str, str]] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
-    crash: tuple[Log, events.Crashed] | None = None  # Of the resumed run.
+    traceback: str = ""  # Of the resumed run.
     stopped_early: str = ""
 
 
 def compare(job: Job, run: Run, resume_with: list[str], resume_devices: int) -> Compared:
+    """Hold `run` against one device, and against a run that resumes from its first save."""
     compared = Compared()
     sizes = None if run.splits_the_model() or not run.steps() else measure(run)
-    has_failed = run.stopped_early or run.hang or run.crash()
-    if sizes and has_failed:
-        compared.unchecked.append(("The gradient", "the rehearsal did not come to its end"))
+    if sizes and run.ended_early():
+        compared.skip("The gradient", "the rehearsal did not come to its end")
     elif sizes:
         _compare_with_one_device(job, run, sizes, compared)
-    if run.snapshot() and not has_failed:
+    if run.snapshot() and not run.ended_early():
         result = _resume(job, run, resume_with, resume_devices)
-        if result.in_doubt and not result.findings and (whole := _with_whole_epochs(job, run)):
+        if result.unclear and not result.findings and (whole := _with_whole_epochs(job, run)):
             result = _resume(job, whole, resume_with, resume_devices)
         compared.findings += result.findings
         compared.unchecked += result.unchecked
-        compared.remarks += filter(None, [result.remark])
-        compared.crash = result.resumed.crash() if result.resumed and result.findings else None
+        compared.notes += result.notes
+        compared.traceback = result.traceback if result.findings else ""
     compared.stopped_early = job.stopped_early
     return compared
 
@@ -63,33 +63,32 @@ def _compare_with_one_device(job: Job, run: Run, sizes: Sizes, compared: Compare
     firsts = [steps for number, steps in weights.steps_side_by_side(run) if number == 1]
     is_explained = any(map(weights.differing_weights, firsts))
     is_explained |= loop.spoils_the_gradient(run, sizes)
-    result = compared.gradient = gradient.compare_gradient(run, sizes, rerun, not is_explained)
+    result = gradient.GradientComparison(run, sizes, rerun, compared)
+    result.compare(explain=not is_explained)
+    compared.gap, compared.rounding = result.gap, result.rounding
     one = result.one_device
     if one is None and not result.has_tried_one_device:
         one = rerun(1, None, None)
     compared.one_device = one if one and one.steps() and len(one.joined()) < 2 else None
-    compared.findings += result.findings + data.validation_leak(run)
+    compared.findings += data.validation_leak(run)
     compared.findings += data.missed_samples(run, sizes, compared.one_device)
-    compared.unchecked += result.unchecked
     if compared.one_device is None and sizes.devices > 1 and not job.stopped_early:
         why = "the script made no step there, so the figures and the data were not compared"
-        compared.unchecked.append(("One device", why))
+        compared.skip("One device", why)
     if result.gap and _has_a_later_network(run.ranks()[0]):
         why = "only the backward passes before the first optimizer's step are compared"
-        compared.unchecked.append(("The gradient of the other optimizers", why))
+        compared.skip("The gradient of the other optimizers", why)
     if not data.can_see_a_leak(run):
         why = "the ranks' data sets differ, and are too large to read. Seed any split alike on all"
-        compared.unchecked.append(("Whether validation samples are trained on", why))
-    if result.gap and result.fixed_statistics:
-        compared.remarks.append("For the gap, BatchNorm's statistics were fixed.")
+        compared.skip("Whether validation samples are trained on", why)
+    if result.gap and sizes.norms:
+        compared.notes.append("For the gap, BatchNorm's statistics were fixed.")
     if result.gap and result.rounding > ROUNDING:
-        compared.remarks.append(
-            f"In 16 bits, a gap of up to {result.rounding:.0%} may be rounding."
-        )
+        compared.notes.append(f"In 16 bits, a gap of up to {result.rounding:.0%} may be rounding.")
 
 
 def _has_a_later_network(log: Log) -> bool:
-    """Whether a second optimizer has a backward pass of its own, as a GAN's generator does."""
+    """Return whether a second optimizer has a backward pass of its own, as in a GAN."""
     order = [e for e in log.entries if isinstance(e, events.Backward | events.Step)]
     pairs = (pair for pair in pairwise(order) if isinstance(pair[0], events.Backward))
     return any(isinstance(after, events.Step) and after.optimizer for _, after in pairs)
@@ -107,8 +106,8 @@ def _resume(job: Job, run: Run, flags: list[str], devices: int) -> resuming.Resu
     for path in paths if has_a_place else [paths[0] if not paths[0].suffix else Path(saved.name)]:
         arguments = tuple(flag.replace("{}", str(path)) for flag in flags)
         resumed = job.run(plan, run.as_torchrun, "Resuming", arguments)
-        results.append(resuming.compare_resuming(run, resumed, path.name))
-        if resumed.noticed("loaded"):
+        results.append(resuming.compare_resuming(run, resumed, saved, path.name))
+        if resumed.observed("loaded"):
             return results[-1]
     return results[0]
 
@@ -136,5 +135,4 @@ def _with_whole_epochs(job: Job, run: Run) -> Run | None:
         return None
     plan = replace(run.plan, steps=steps, stop_after=steps, cut_training=False, probe=None)
     whole = job.run(plan, run.as_torchrun, "With whole epochs")
-    has_failed = whole.stopped_early or whole.hang or whole.crash()
-    return whole if whole.snapshot() and not has_failed else None
+    return whole if whole.snapshot() and not whole.ended_early() else None

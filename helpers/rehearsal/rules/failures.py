@@ -40,11 +40,11 @@ def _hang(error: CollectiveError) -> Finding:
 
 def _known_crash(log: Log, crash: events.Crashed) -> list[Finding]:
     """Return the specific finding for a crash that has one, such as unused parameters."""
-    if "Expected to have finished reduction" in crash.text and log.of(events.Backward):
-        return rules.unused_parameters(log.of(events.Backward)[-1].unused, line=crash.line)
+    if "Expected to have finished reduction" in crash.text and log.backwards():
+        return rules.unused_parameters(log.backwards()[-1].unused, line=crash.line)
     if "Expected more than 1 value per channel" in crash.text and crash.pending.norms:
         norm, _ = crash.pending.norms[-1]
-        shares = [2] if log.of(events.Backward) else [1]  # Earlier batches were large enough.
+        shares = [2] if log.backwards() else [1]  # Earlier batches were large enough.
         return rules.batchnorm_single_value([norm], shares, [1], line=crash.line)
     return []
 
@@ -107,10 +107,10 @@ def _same_gpu(run: Run) -> list[Finding]:
     each task its own GPU 0.
     """
     ranks = run.ranks()
-    firsts = [main_forward(b) for log in ranks for b in log.of(events.Backward)[:1] if b.forwards]
+    firsts = [main_forward(b) for log in ranks for b in log.backwards()[:1] if b.forwards]
     places = [f.places[0] for f in firsts if len(f.places) == 1 and f.strategy != "fsdp"]
     gpus = [place.gpu for place in places]
-    if run.noticed("srun") or len(set(gpus)) == len(gpus):
+    if run.observed("srun") or len(set(gpus)) == len(gpus):
         return []
     gpu = max(gpus, key=gpus.count)
     problem = (
@@ -132,7 +132,7 @@ def _cpu_tensors(run: Run) -> list[Finding]:
     fix = 'Make it with device="cuda", or call .cuda() on it first.'
     return [
         finding("cpu-tensor", problem.format(call.detail), fix, line=call.line)
-        for call in run.noticed("cpu tensor")[:3]
+        for call in run.observed("cpu tensor")[:3]
     ]
 
 
@@ -151,13 +151,10 @@ def about_changed_files(files: list[str]) -> list[Finding]:
 def _uneven_loaders(run: Run) -> list[Finding]:
     """Report the hang that follows when the ranks' loaders have different lengths."""
     ranks = run.ranks()
-    if run.noticed("join") or len(ranks) < 2:
+    if run.observed("join") or len(ranks) < 2:
         return []
-    talking = [
-        [e for e in log.of(events.Epoch) if e.number in _communicating(log)] for log in ranks
-    ]
     loaders = first_epochs(ranks) if _is_distributed(ranks[0]) else []
-    for epochs in [*loaders, *zip(*talking, strict=False)]:
+    for epochs in [*loaders, *zip(*map(_epochs_with_collectives, ranks), strict=False)]:
         lengths = [_length(log, epoch) for log, epoch in zip(ranks, epochs, strict=True)]
         if None not in lengths and len(set(lengths)) > 1:
             problem = (
@@ -181,19 +178,20 @@ def _length(log: Log, epoch: events.Epoch) -> int | None:
     return whole.batches if whole else epoch.length
 
 
-def _communicating(log: Log) -> set[int]:
-    return {ended.number for ended in log.of(events.EpochEnded) if ended.communicates}
+def _epochs_with_collectives(log: Log) -> list[events.Epoch]:
+    numbers = {ended.number for ended in log.of(events.EpochEnded) if ended.communicates}
+    return [epoch for epoch in log.of(events.Epoch) if epoch.number in numbers]
 
 
 def _is_distributed(log: Log) -> bool:
-    return any(f.strategy for backward in log.of(events.Backward) for f in backward.forwards)
+    return any(forward.strategy for forward in log.forwards())
 
 
 def _skipped_batches(run: Run) -> list[Finding]:
     """Report a rank that skipped a batch which the others trained on."""
     # Cutting an epoch at a number of steps hides the hang that a skipped batch ends in.
     ranks = run.ranks()
-    if run.noticed("join") or not first_epochs(ranks) or not _is_distributed(ranks[0]):
+    if run.observed("join") or not first_epochs(ranks) or not _is_distributed(ranks[0]):
         return []
     each_step = zip(*map(backwards_of_each_step, ranks), strict=False)
     for number, steps in enumerate(each_step, 1):

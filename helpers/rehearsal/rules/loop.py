@@ -42,7 +42,7 @@ def about_the_loop(run: Run, sizes: Sizes) -> list[Finding]:
 
 
 def spoils_the_gradient(run: Run, sizes: Sizes) -> bool:
-    """Whether one of these rules names a fault that any gap from one device would follow from."""
+    """Return whether one of these rules has found a fault that explains any gap from one device."""
     log = run.ranks()[0]
     found = _discarded(log, sizes) + _clipped_while_scaled(log)
     return any(one.severity != "note" for one in found)
@@ -57,7 +57,7 @@ def _discarded(log: Log, sizes: Sizes) -> list[Finding]:
         f"the optimizer sees them. So {batch * sizes.accumulate} samples count, of {batch * made}."
     )
     fix = "Call zero_grad() once for each step, just after optimizer.step()."
-    line = next(b.discarded_at for b in log.of(events.Backward) if b.discarded_at)
+    line = next(b.discarded_at for b in log.backwards() if b.discarded_at)
     by_hand = any(source.reads_gradients for source in log.of(events.Source))
     if by_hand:
         problem += " The script also uses `.grad` itself: if it keeps its own sum, all is well."
@@ -73,12 +73,12 @@ def _clipped_while_scaled(log: Log) -> list[Finding]:
     fix = "Call scaler.unscale_(optimizer) before you clip."
     return [
         finding("clipped-while-scaled", problem.format(clip.detail), fix, line=clip.line)
-        for clip in log.noticed("clipped while scaled")[:1]
+        for clip in log.observed("clipped while scaled")[:1]
     ]
 
 
 def _not_frozen(log: Log) -> list[Finding]:
-    backward = log.of(events.Backward)[-1]
+    backward = log.backwards()[-1]
     if not (layers := list(dict.fromkeys(backward.frozen_norms))):
         return []
     problem = (
@@ -119,7 +119,7 @@ def _in_eval_mode(log: Log) -> list[Finding]:
 
 
 def _updated_twice(log: Log) -> list[Finding]:
-    backward = next((b for b in log.of(events.Backward) if b.updated_twice), None)
+    backward = next((b for b in log.backwards() if b.updated_twice), None)
     if backward is None:
         return []
     layers = list(dict.fromkeys(backward.updated_twice))

@@ -50,7 +50,7 @@ def about_randomness(run: Run, sizes: Sizes | None) -> list[Finding]:
 
 
 def ranks_repeat(run: Run) -> bool | None:
-    """Say whether ranks repeat each other's draws of any kind. None if they drew nothing."""
+    """Return whether ranks repeat each other's draws of any kind. None if they drew nothing."""
     seen = [
         draw
         for rank, log in enumerate(run.ranks())
@@ -85,7 +85,7 @@ def _group(seen: list[_Seen]) -> list[list[_Seen]]:
 
 
 def _repeats(draws: list[_Seen], field: str) -> bool:
-    """Say whether one state was used by two ranks, by two workers or at two times."""
+    """Return whether one state was used by two ranks, by two workers or at two times."""
     users: dict[tuple[int, int], set[int | None]] = {}
     for seen in draws:
         key = seen.draw.state, 0 if field == "rank" else seen.rank
@@ -94,7 +94,7 @@ def _repeats(draws: list[_Seen], field: str) -> bool:
 
 
 def _is_shifted(draws: list[_Seen]) -> bool:
-    """Say whether ranks repeat each other, but never at the same time."""
+    """Return whether ranks repeat each other, but never at the same time."""
     at_each_time = ([d for d in draws if d.time == time] for time in {d.time for d in draws})
     return _repeats(draws, "rank") and not any(_repeats(now, "rank") for now in at_each_time)
 

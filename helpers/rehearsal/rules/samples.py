@@ -15,7 +15,7 @@ _AFTER_A_VALIDATION = (events.Backward, events.Finished)
 
 
 def first_epochs(ranks: list[Log]) -> list[tuple[events.Epoch, ...]]:
-    """For each data set, its first epoch on every rank. Empty if some rank has no loader."""
+    """List each data set's first epoch on every rank. It is empty if some rank has no loader."""
     firsts = ([epochs[0] for epochs in log.trained_epochs()] for log in ranks)
     return list(zip(*firsts, strict=False))
 
@@ -40,7 +40,7 @@ def seen_by_each_rank(ranks: list[Log], dataset: int = 0) -> list[Sequence[Hasha
     """
     if not (loaders := first_epochs(ranks)):
         return [
-            [row for b in log.of(events.Backward) if b.forwards for row in main_forward(b).rows]
+            [row for b in log.backwards() if b.forwards for row in main_forward(b).rows]
             for log in ranks
         ]
     epochs = loaders[dataset]
@@ -69,11 +69,11 @@ def about_samples(run: Run) -> list[Finding]:
 
 def _same_samples(ranks: list[Log]) -> list[Finding]:
     if not (loaders := first_epochs(ranks)):
-        forwards = [f for backward in ranks[0].of(events.Backward) for f in backward.forwards]
+        forwards = ranks[0].forwards()
         line = forwards[0].line if forwards else None
         fix = "Give each rank its own part of the data, or draw the samples with seed + rank."
-        found = rules.same_samples(seen_by_each_rank(ranks))
-        return [finding(one.code, one.problem, fix, line=line) for one in found]
+        found = rules.same_samples(seen_by_each_rank(ranks), line=line)
+        return [one.with_fix(fix) for one in found]
     found = []
     for number, epochs in enumerate(loaders):
         epoch = epochs[0]
@@ -84,8 +84,7 @@ def _same_samples(ranks: list[Log]) -> list[Finding]:
             continue
         in_step = rules.same_samples(seen, source=epoch.source, line=epoch.line)
         for one in in_step or ([] if epoch.source == "weighted" else _overlap(seen, epoch)):
-            fix = _why_samplers_overlap(epochs) or one.fix
-            found.append(finding(one.code, one.problem, fix, line=one.line))
+            found.append(one.with_fix(_why_samplers_overlap(epochs) or one.fix))
     return found
 
 
@@ -159,7 +158,7 @@ def _same_order(ranks: list[Log]) -> list[Finding]:
             f"{len(pairs[0]):,} samples of rank 0 come in the same batches again."
         )
         fix = "Add the epoch to the seed of the shuffle. Do not reset that seed between epochs."
-        if first.sampler and not ranks[0].noticed("set_epoch"):
+        if first.sampler and not ranks[0].observed("set_epoch"):
             fix = "Call sampler.set_epoch(epoch) before each epoch."
         elif first.sampler:
             fix = (
@@ -183,14 +182,8 @@ def _order(log: Log, epoch: events.Epoch) -> list[int]:
 def _partial_score(ranks: list[Log]) -> list[Finding]:
     """Find a validation that is shared out, and whose results the ranks never put together."""
     log = ranks[0]
-    evaluated = {notice.detail for notice in log.noticed("validation")}
-    trained = {batch.epoch for batch in log.trained_batches()}
-    for position, epoch in enumerate(log.entries):
-        if not isinstance(epoch, events.Epoch) or epoch.number in trained:
-            continue
-        if str(epoch.number) not in evaluated or not _is_a_share(epoch, ranks[1:]):
-            continue
-        rest = log.entries[position:]
+    for epoch in (epoch for epoch in log.validations() if _is_a_share(epoch, ranks[1:])):
+        rest = log.entries[log.position_of(epoch) :]
         after = Log(list(takewhile(lambda e: type(e) not in _AFTER_A_VALIDATION, rest)))
         # Ranks that each write their results may combine them through those files.
         through_files = any(other.of(events.Wrote) for other in ranks[1:])
@@ -210,9 +203,8 @@ def _partial_score(ranks: list[Log]) -> list[Finding]:
 
 
 def is_score_combined(ranks: list[Log]) -> bool:
-    """Whether a validation is shared out, and the ranks do reduce or gather something."""
-    evaluated = {notice.detail for notice in ranks[0].noticed("validation")}
-    epochs = (epoch for epoch in ranks[0].of(events.Epoch) if str(epoch.number) in evaluated)
+    """Return whether a validation is shared out, and the ranks do reduce or gather something."""
+    epochs = ranks[0].evaluated_epochs()
     return any(_is_a_share(epoch, ranks[1:]) for epoch in epochs) and not _partial_score(ranks)
 
 
@@ -222,10 +214,6 @@ def _is_a_share(epoch: events.Epoch, others: list[Log]) -> bool:
         return False
     if epoch.shared_out:
         return len(epoch.indices) < epoch.shared_out
-    twins = [
-        e
-        for log in others
-        for e in log.of(events.Epoch)
-        if (e.line, e.number) == (epoch.line, epoch.number)
-    ]
+    passes = (other for log in others for other in log.of(events.Epoch))
+    twins = [other for other in passes if (other.line, other.number) == (epoch.line, epoch.number)]
     return any(e.indices is not None and not np.isin(e.indices, epoch.indices).any() for e in twins)

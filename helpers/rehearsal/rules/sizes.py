@@ -10,6 +10,7 @@ from helpers.findings import rules
 from helpers.findings.codes import Finding, finding
 from helpers.rehearsal import events
 from helpers.rehearsal.run import Log, Run
+from helpers.usercode.tensors import chunk_sizes
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,15 @@ class Sizes:
     padding: float | None  # As a fraction of all positions.
     line: str | None  # Where the loader was made, or else where the model was called.
 
+    @property
+    def global_batch(self) -> int:
+        return sum(self.shares) * self.accumulate
+
 
 def measure(run: Run) -> Sizes | None:
     """Work out a run's sizes. Return None unless every rank got as far as a backward pass."""
     ranks = run.ranks()
-    if not ranks or not all(log.of(events.Backward) for log in ranks):
+    if not ranks or not all(log.backwards() for log in ranks):
         return None
     # accelerate can load on rank 0 alone, and send the others their shares.
     from_loader = all(log.trained_batches() for log in ranks)
@@ -42,12 +47,12 @@ def measure(run: Run) -> Sizes | None:
     shares, accumulate = [size for size, _ in per_rank if size], per_rank[0][1]
     if len(shares) < len(ranks):
         return None
-    forwards = [f for backward in ranks[0].of(events.Backward) for f in backward.forwards]
+    forwards = ranks[0].forwards()
     wrapped = next((f for f in forwards if f.strategy), events.Forward(0, [], None, True))
     epochs = [log.trained_epochs()[0][0] for log in ranks] if from_loader else []
     last = [epoch.last_batch for epoch in epochs if epoch.last_batch] or None
     if wrapped.chunks:
-        shares, last = wrapped.chunks, last and _chunks(last[0], wrapped.devices)
+        shares, last = wrapped.chunks, last and chunk_sizes(last[0], wrapped.devices)
     discarded = min(_discarded(ranks[0]), accumulate - 1)
     tokens, padding = _count_tokens(ranks)
     return Sizes(
@@ -68,12 +73,12 @@ def measure(run: Run) -> Sizes | None:
 
 
 def main_forward(backward: events.Backward) -> events.Forward:
-    """The call of the wrapped model, or else of the first. Another may be a frozen encoder."""
+    """Return the call of the wrapped model, or else the first. Another may be a frozen encoder."""
     return next((f for f in backward.forwards if f.strategy), backward.forwards[0])
 
 
 def usual(counts: Iterable[int]) -> int:
-    """The commonest count, or the largest of those: an epoch's last batch or step may be short."""
+    """Return the commonest count. In a tie take the largest, since a last batch may be short."""
     tally = Counter(counts)
     return max(tally, key=lambda count: (tally[count], count), default=0)
 
@@ -86,7 +91,7 @@ def backwards_of_each_step(log: Log) -> list[list[events.Backward]]:
             groups[-1].append(event)
         elif isinstance(event, events.Step) and event.optimizer == 0:
             groups.append([])
-    return [group for group in groups[:-1] if group] or [log.of(events.Backward)[:1]]
+    return [group for group in groups[:-1] if group] or [log.backwards()[:1]]
 
 
 def batches_of_each_step(log: Log, fresh: Log) -> list[list[events.Batch]]:
@@ -127,7 +132,7 @@ def _batches_per_step(log: Log) -> int:
 def _batch_and_accumulation(log: Log, from_loader: bool) -> tuple[int, int]:
     """Return one rank's per-device batch, and the number of such batches in a step."""
     passes = usual(map(len, backwards_of_each_step(log)))
-    firsts = [main_forward(backward) for backward in log.of(events.Backward) if backward.forwards]
+    firsts = [main_forward(backward) for backward in log.backwards() if backward.forwards]
     into_model = usual(forward.size for forward in firsts if forward.size)
     if not from_loader:
         return into_model, passes
@@ -164,11 +169,6 @@ def _count_tokens(ranks: list[Log]) -> tuple[int | None, float | None]:
     return round(tokens / len(full)), 1 - tokens / positions
 
 
-def _chunks(batch: int, devices: int) -> list[int]:
-    size = math.ceil(batch / devices)
-    return [min(size, batch - start) for start in range(0, batch, size)]
-
-
 def _discarded(log: Log) -> int:
     """Count the batches that come before a step's last `zero_grad`."""
     counts = []
@@ -181,12 +181,12 @@ def _discarded(log: Log) -> int:
 
 
 def _norms(ranks: list[Log]) -> list[rules.BatchNorm]:
-    """For each layer, the least that it saw of a full batch. A synced one sees its group's."""
+    """Find the least that each BatchNorm saw of a full batch. A synced one sees its group's."""
 
     def size(backward: events.Backward) -> int | None:
         return main_forward(backward).size if backward.forwards else None
 
-    passes = list(zip(*(log.of(events.Backward) for log in ranks), strict=False))
+    passes = list(zip(*(log.backwards() for log in ranks), strict=False))
     full = [p for p in passes if [*map(size, p)] == [*map(size, passes[0])]]
     least: dict[str, rules.BatchNorm] = {}
     # The first pass also has any call from before the training, such as a look at the shapes.

@@ -12,32 +12,31 @@ from helpers.rehearsal.rules.sizes import Sizes
 from helpers.rehearsal.run import Run
 
 
-def list_unchecked(
-    run: Run, sizes: Sizes | None, of_comparisons: list[tuple[str, str]]
-) -> list[str]:
+def list_unchecked(run: Run, sizes: Sizes | None, of_comparisons: list[str]) -> list[str]:
     """List what the run did not show, with the reasons. The comparisons add their own entries."""
-    entries = [*_about_the_run(run, sizes), *of_comparisons]
-    if run.steps() and not (run.stopped_early or run.hang or run.crash()):
+    first = [not_checked(*entry) for entry in _about_the_run(run, sizes)]
+    entries: list[tuple[str, str]] = []
+    if run.steps() and not run.ended_early():
         entries += _about_code_that_did_not_run(run)
     if sizes:
         entries += [*_about_the_data(run, sizes), *_about_the_whole_run(run, sizes)]
-    for sampler in run.noticed("rank by hand")[:1]:
+    for sampler in run.observed("rank by hand")[:1]:
         why = (
             f"only one was rehearsed, where the local rank is the rank. The sampler at "
             f"{sampler.line} is given a rank, which must be the global one"
         )
         entries.append(("Several machines", why))
-    for command in run.noticed("command"):
+    for command in run.observed("command"):
         why = f"`{shorten(command.detail, 200)}` was not run, since it may change files"
         entries.append(("Shell commands", why))
-    for request in run.noticed("request"):
+    for request in run.observed("request"):
         why = f"`{shorten(request.detail, 200)}` was not sent, since it is not a read"
         entries.append(("Network requests", why))
-    if run.noticed("torchscript"):
+    if run.observed("torchscript"):
         entries.append(("TorchScript modules", "their BatchNorm and dropout layers cannot be seen"))
-    if any(w.gradient == "nan" for step in run.of(events.Step) for w in step.weights):
+    if any(w.gradient == "nan" for w in run.weights()):
         entries.append(("The weights", "a gradient was NaN, so they cannot be compared"))
-    return [not_checked(*entry) for entry in entries]
+    return first + of_comparisons + [not_checked(*entry) for entry in entries]
 
 
 def _about_the_run(run: Run, sizes: Sizes | None) -> Iterator[tuple[str, str]]:
@@ -67,7 +66,7 @@ def _about_the_run(run: Run, sizes: Sizes | None) -> Iterator[tuple[str, str]]:
 
 def _about_code_that_did_not_run(run: Run) -> Iterator[tuple[str, str]]:
     stop = f"in the first {counted(run.steps(), 'step')}"
-    if not run.noticed("validation"):
+    if not run.observed("validation"):
         yield "Validation", f"none ran {stop}"
     sources = run.of(events.Source)
     ran = {place for wrote in run.of(events.Wrote) for place in wrote.stack}
@@ -111,10 +110,8 @@ def _about_the_whole_run(run: Run, sizes: Sizes) -> Iterator[tuple[str, str]]:
 def _about_the_data(run: Run, sizes: Sizes) -> Iterator[tuple[str, str]]:
     ranks = run.ranks()
     if not any(log.trained_batches() for log in ranks):
-        yield (
-            "Epochs",
-            "no DataLoader gave the ranks their batches, so only the steps seen are compared",
-        )
+        why = "no DataLoader gave the ranks their batches, so only the steps seen are compared"
+        yield "Epochs", why
         return
     streams = [(log, e) for log in ranks for e in log.trained_epochs() if e[0].source == "stream"]
     if not all(log.whole_epoch(epochs) for log, epochs in streams):
@@ -122,7 +119,6 @@ def _about_the_data(run: Run, sizes: Sizes) -> Iterator[tuple[str, str]]:
         yield "The rest of the stream", why
     if len(ranks) > 1 and not can_be_compared(ranks):
         yield "Shared samples", "the data set did not give the same sample twice for an index"
-    ran_to_the_end = not (run.stopped_early or run.hang or run.crash())
-    if ran_to_the_end and any(len(epochs) == 1 for epochs in ranks[0].trained_epochs()):
+    if not run.ended_early() and any(len(epochs) == 1 for epochs in ranks[0].trained_epochs()):
         why = "only one pass over the data set was seen, so epochs could not be compared"
         yield "The next epoch's order", why

@@ -17,9 +17,11 @@ _STEPS_UNTIL_ALL_GET_GRADIENTS = 5
 def steps_side_by_side(run: Run) -> list[tuple[int, tuple[events.Step, ...]]]:
     """Pair the ranks' steps, each with its number from 1, as far as the ranks keep in step."""
     ranks, paired = run.ranks(), []
-    for optimizer in sorted({step.optimizer for step in run.of(events.Step)}):
+    for optimizer in run.optimizers():
         paired += list(enumerate(zip(*(log.steps(optimizer) for log in ranks), strict=False), 1))
-    if run.noticed("join"):  # A rank that has run out of batches skips steps, and catches up later.
+    if run.observed(
+        "join"
+    ):  # A rank that has run out of batches skips steps, and catches up later.
         return [(number, steps) for number, steps in paired if number == 1]
     return sorted(paired, key=lambda pair: pair[0])
 
@@ -27,14 +29,10 @@ def steps_side_by_side(run: Run) -> list[tuple[int, tuple[events.Step, ...]]]:
 def differing_weights(steps: tuple[events.Step, ...]) -> list[str]:
     """Name the trained, unsharded weights that differ between the ranks after this step."""
     digests: dict[str, set[int]] = {}
-    for step in steps:
-        for weight in step.weights:
-            if (
-                weight.owned
-                and not weight.sharded
-                and (weight.in_model or weight.gradient != "none")
-            ):
-                digests.setdefault(weight.name, set()).add(weight.digest)
+    for weight in (weight for step in steps for weight in step.weights):
+        is_trained = weight.owned and (weight.in_model or weight.gradient != "none")
+        if is_trained and not weight.sharded:
+            digests.setdefault(weight.name, set()).add(weight.digest)
     return [name for name, values in digests.items() if len(values) > 1]
 
 
@@ -76,10 +74,8 @@ def about_divergence(run: Run) -> list[Finding]:
         return [_rates_diverge(problem, "Call scheduler.step on every rank.", unequal[0].line)]
     for number, steps in steps_side_by_side(run):
         if learning_rates_differ(steps):
-            group = next(
-                rates for rates in zip(*(s.learning_rates for s in steps), strict=False)
-                if len(set(rates)) > 1
-            )  # fmt: skip
+            groups = zip(*(step.learning_rates for step in steps), strict=False)
+            group = next(rates for rates in groups if len(set(rates)) > 1)
             listed = ", ".join(f"{rate:.3g}" for rate in group)
             problem = f"In step {number} the ranks have different learning rates: {listed}."
             fix = "Step the scheduler on every rank, and from values that all ranks share."
@@ -128,7 +124,7 @@ def about_nan(run: Run) -> list[Finding]:
     """Report a loss or a gradient that stays NaN or infinite."""
     # One bad batch that the script skips is no fault. It is one if the NaN stays.
     for log in run.ranks():
-        passes = log.of(events.Backward)
+        passes = log.backwards()
         bad = list(takewhile(lambda backward: not backward.finite, reversed(passes)))[::-1]
         spoiled = [w.name for step in log.steps()[-1:] for w in step.weights if w.gradient == "nan"]
         if len(bad) < max(1, min(2, len(passes))) and not spoiled:
@@ -156,7 +152,7 @@ def about_stuck_weights(run: Run) -> list[Finding]:
     for optimizer in sorted({step.optimizer for step in ranks[0].of(events.Step)}):
         steps = [step for log in ranks for step in log.steps(optimizer)]
         if (count := len(ranks[0].steps(optimizer))) >= 2:
-            found += _stuck(steps, count, bool(run.noticed("single logit")))
+            found += _stuck(steps, count, bool(run.observed("single logit")))
     # A script can have an optimizer for each weight.
     return list({one.problem: one for one in found}.values())[:3]
 

@@ -5,16 +5,13 @@ import linecache
 import os
 import re
 import shutil
-import sys
 import time
-import traceback
 from pathlib import Path
 
 from helpers.guards.overlay import Overlay
 from helpers.guards.switch import unguarded
 from helpers.rehearsal import events
-from helpers.rehearsal.watchers.state import Training, users_frames, users_line
-from helpers.usercode import ownership
+from helpers.rehearsal.watchers.state import Training, calling_functions, users_frames, users_line
 
 # These must run on every rank, and write a small file from each. The user cannot change that.
 _FRAMEWORK_SAVES = ("accelerate.checkpointing.save_accelerator_state", "hydra.core.utils._save_")
@@ -52,14 +49,14 @@ class Checkpoints:
             found = Path(self._overlay.to_read(path))
             is_own_save = found.is_relative_to(self._overlay.copies) and found.is_file()
             if use == "read" and is_own_save and events.is_checkpoint(found):
-                training.notice("loaded")
+                training.observe("loaded")
         elif use == "probe" and os.path.isdir(path):  # Any script asks whether a folder is there.
             return
-        elif use != "list" or not any(map(_NOT_SEEKING.match, _functions())):
+        elif use != "list" or not any(map(_NOT_SEEKING.match, calling_functions())):
             self._early[use].add(os.path.abspath(path))
 
     def _note_write(self, path: Path) -> None:
-        functions, training = _functions(), self._training
+        functions, training = calling_functions(), self._training
         if any(map(_CACHING.match, functions)):
             return
         by_framework = any(name.startswith(_FRAMEWORK_SAVES) for name in functions)
@@ -69,7 +66,7 @@ class Checkpoints:
             self._written.append(path)
 
     def _was_looked_for(self, file: Path) -> bool:
-        """Whether the script tried this file, listed a folder above it, or missed such a folder."""
+        """Return whether the script looked for this file, or for or in a folder above it."""
         early = self._early
         tried = early["read"] | early["list"] | (early["probe"] - early["make"])
         # `file` has its links resolved. Of a million paths, resolve only those that can match.
@@ -105,8 +102,3 @@ class Checkpoints:
         text = "".join(line for code in codes for line in linecache.getlines(code.co_filename))
         reads_gradients = bool(re.search(r"\.grad\b", text))
         self._training.send(events.Source(saves, bool(_LOAD.search(text)), reads_gradients))
-
-
-def _functions() -> list[str]:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return [f"{ownership.module_of(frame)}.{frame.f_code.co_name}" for frame in frames]

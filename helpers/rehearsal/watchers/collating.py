@@ -8,15 +8,15 @@ from torch.utils import data
 from helpers.rehearsal import events
 from helpers.rehearsal.replay import pack_samples
 from helpers.rehearsal.watchers.randomness import LoadingDraws
-from helpers.rehearsal.watchers.state import describe_rows
 from helpers.usercode.samples import fingerprint
+from helpers.usercode.tensors import describe_rows
 
 
 @dataclass(frozen=True)
 class Loaded:
     """A batch, with what was seen while it was loaded."""
 
-    batch: Any
+    batch: object
     size: int | None
     worker: int | None
     draws: list[events.Draw]
@@ -30,7 +30,7 @@ class Collate:
     It runs wherever the batch is loaded, so what it sees in a worker travels back with the batch.
     """
 
-    def __init__(self, loader: data.DataLoader[Any], packs: bool) -> None:
+    def __init__(self, loader: data.DataLoader, packs: bool) -> None:
         self._packs, self._is_stream = packs, isinstance(loader.dataset, data.IterableDataset)
         self._collate, self._start_worker = loader.collate_fn, loader.worker_init_fn
         self._batched = loader.batch_sampler is not None

@@ -2,10 +2,8 @@
 
 import inspect
 import os
-import sys
 import threading
 import time
-import traceback
 from typing import Any
 
 import torch.distributed as dist
@@ -14,9 +12,9 @@ from torch.distributed import device_mesh, distributed_c10d
 from helpers.emulation.stores import StoreForOneRank
 from helpers.processes.loopback import listen_on_loopback
 from helpers.rehearsal import events
-from helpers.rehearsal.watchers.state import Stock, Training, users_place
+from helpers.rehearsal.watchers.state import Training, users_place
 from helpers.usercode import ownership
-from helpers.usercode.patching import Patches
+from helpers.usercode.patching import Stock
 from helpers.workers.collectives import operators, waits
 from helpers.workers.collectives.announcing import Announcer
 from helpers.workers.collectives.recording import record_collectives
@@ -31,12 +29,10 @@ class Group:
         self._sender = Sender(self)  # type: ignore[arg-type]
         self._announcer: Announcer | None = None
         self._rank_pid: int | None = None
-
-    def install(self, patches: Patches) -> None:
-        self._patches = patches
+        patches = training.patches
         patches.wrap(dist, "init_process_group", self._init, distributed_c10d, device_mesh)
         patches.set(dist, "TCPStore", self._store_class())
-        if dist.is_initialized():
+        if dist.is_initialized():  # For a function, `launch` has made the group.
             self._training.send(events.Joined(dist.get_rank(), dist.get_world_size(), None))
             self._watch()
 
@@ -48,7 +44,7 @@ class Group:
         if self._announcer and self.is_rank():
             self._sender.send(self._announcer.returned(b""))
 
-    def _init(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+    def _init(self, stock: Stock, *args: object, **kwargs: object) -> None:
         """Stand in for `init_process_group`, with gloo ranks that meet through a file.
 
         Nothing connects to, or listens on, the address that the script names.
@@ -70,7 +66,9 @@ class Group:
         training = self._training
 
         class TCPStore(dist.FileStore):
-            def __init__(self, host_name: str = "", port: int = 0, *_: Any, **__: Any) -> None:
+            def __init__(
+                self, host_name: str = "", port: int = 0, *_: object, **__: object
+            ) -> None:
                 super().__init__(str(training.plan.scratch / f"store-{port}"), -1)
                 self.host, self.port = host_name, port
 
@@ -80,23 +78,20 @@ class Group:
         self._training.send(events.GroupReady())
         if not self.is_rank():
             self._rank_pid, self._announcer = os.getpid(), Announcer(self._sender)
-            self._training.collectives = self._patches.enter_context(record_collectives())
+            self._training.collectives = self._training.patches.enter_context(record_collectives())
             operators.listeners.append(self._see_collective)
             threading.Thread(target=self._send_statuses, daemon=True).start()
 
     def _see_collective(self, call: operators.OperatorCall) -> None:
         training, combines = self._training, call.name not in ("barrier", "broadcast")
         in_forward = training.is_in("forward")
+        by_the_wrapper = in_forward and not _is_from_model_code()
         # With no wrapper around the model, the ranks then work on one batch together.
         if call.name in ("send", "recv"):
-            training.notice("ranks share a pass")
-        elif combines and in_forward and _is_from_model_code():
-            training.notice("collective in forward")
-        if (
-            combines
-            and not training.is_in("backward")
-            and (not in_forward or _is_from_model_code())
-        ):
+            training.observe("ranks share a pass")
+        elif combines and in_forward and not by_the_wrapper:
+            training.observe("collective in forward")
+        if combines and not training.is_in("backward") and not by_the_wrapper:
             training.send(events.Combined())
 
     def _send_statuses(self) -> None:
@@ -115,8 +110,8 @@ class Group:
 
 
 def _is_from_model_code() -> bool:
-    """Whether the collective comes from a model's own code, and not from DDP or FSDP."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    """Return whether the collective comes from a model's own code, and not from DDP or FSDP."""
+    for frame in ownership.calling_frames():
         if ownership.module_of(frame).startswith("torch.nn.modules"):
             return False
         if not ownership.is_internal(frame):

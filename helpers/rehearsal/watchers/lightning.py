@@ -12,29 +12,28 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from helpers.rehearsal.watchers.state import Stock, Training
-from helpers.usercode.patching import Patches
+from helpers.rehearsal.watchers.state import Training
+from helpers.usercode.patching import Stock
 
 
-def adapt_lightning(training: Training, patches: Patches) -> None:
-    def init(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if training.plan.devices == 1 and training.plan.stop_after and "devices" in kwargs:
+def adapt_lightning(training: Training) -> None:
+    def init(stock: Stock, *args: object, **kwargs: object) -> None:
+        if training.plan.is_for_one_device and "devices" in kwargs:
             kwargs["devices"] = 1  # A number that is written in the script would refuse one GPU.
-        stock(trainer, *args, **kwargs)
+        stock(*args, **kwargs)
 
-    def start_epoch(stock: Stock, loop: Any) -> None:
-        stock(loop)
+    def start_epoch(loop: Any) -> None:
         trainer, plan = loop.trainer, training.plan
         batches = math.ceil(plan.steps / 2) * trainer.accumulate_grad_batches
         if plan.cut_training and batches < loop.max_batches < math.inf:
             if trainer.val_check_batch == loop.max_batches:
                 trainer.val_check_batch = batches
             loop.max_batches = batches
-            training.notice("epoch cut")
+            training.observe("epoch cut")
 
     def patch(module: ModuleType) -> None:
-        patches.wrap(module.Trainer, "__init__", init)
-        patches.wrap(module.loops._FitLoop, "on_advance_start", start_epoch)
+        training.patches.wrap(module.Trainer, "__init__", init)
+        training.patches.after(module.loops._FitLoop, "on_advance_start", start_epoch)
 
     for name in ("lightning.pytorch", "pytorch_lightning"):
         register_post_import_hook(patch, name)

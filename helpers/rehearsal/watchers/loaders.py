@@ -19,9 +19,9 @@ from helpers.rehearsal import events
 from helpers.rehearsal.watchers import samples
 from helpers.rehearsal.watchers.collating import Collate, Loaded
 from helpers.rehearsal.watchers.first_step import FirstStep
-from helpers.rehearsal.watchers.generators import state_of
-from helpers.rehearsal.watchers.state import Stock, Training, is_called_by_user, users_line
-from helpers.usercode.patching import Patches
+from helpers.rehearsal.watchers.state import Training, is_called_by_user, users_line
+from helpers.usercode.generators import state_of
+from helpers.usercode.patching import Patches, Stock
 from helpers.workers import pickling
 
 VALIDATION_BATCHES = 3
@@ -38,26 +38,23 @@ class Loaders:
         self.epochs: list[_Epoch] = []
         self._fingerprinted: set[int] = set()
         self._empty_epochs = 0
-
-    def install(self, patches: Patches) -> None:
-        patches.wrap(data.DataLoader, "__init__", _note_line)
+        patches = training.patches
+        patches.after(data.DataLoader, "__init__", _note_line)
         patches.wrap(data.DataLoader, "__iter__", self._start_epoch)
-        patches.wrap(data.DistributedSampler, "__init__", self._make_sampler)
-        patches.wrap(data.DistributedSampler, "set_epoch", self._set_epoch)
+        patches.before(data.DistributedSampler, "__init__", self._see_sampler)
+        patches.before(data.DistributedSampler, "set_epoch", self._see_set_epoch)
         self.training.before_fetch.append(self._drop_untrained)
         self.training.before_backward.append(self._mark_trained)
         self.training.after_training.append(self._read_whole_epochs)
 
-    def _make_sampler(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+    def _see_sampler(self, *args: object, **kwargs: object) -> None:
         if kwargs.get("rank", args[3] if args[3:] else None) is not None and is_called_by_user():
-            self.training.notice("rank by hand", line=users_line())
-        stock(*args, **kwargs)
+            self.training.observe("rank by hand", line=users_line())
 
-    def _set_epoch(self, stock: Stock, sampler: data.DistributedSampler[Any], epoch: int) -> None:
-        self.training.notice("set_epoch", str(epoch))
-        stock(sampler, epoch)
+    def _see_set_epoch(self, _sampler: data.DistributedSampler, epoch: int) -> None:
+        self.training.observe("set_epoch", str(epoch))
 
-    def _start_epoch(self, stock: Stock, loader: data.DataLoader[Any]) -> Iterator[Any]:
+    def _start_epoch(self, stock: Stock, loader: data.DataLoader) -> Iterator[object]:
         if self.training.is_in("load"):  # A data set that reads from a loader of its own.
             return stock(loader)
         if self._is_past_the_last_step(loader):
@@ -69,16 +66,13 @@ class Loaders:
         self.epochs.append(epoch := _Epoch(self, loader))
         # The iterator takes these from the loader as it is made, so they are swapped only for that
         # moment. They are set in `vars`, since a DataLoader refuses a new sampler.
-        swapped: dict[str, Any] = {"collate_fn": epoch.collate}
+        swapped: dict[str, object] = {"collate_fn": epoch.collate}
         swapped["worker_init_fn"] = epoch.collate.start_worker
         if epoch.source != "stream":
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"
             swapped[name] = _ListedSampler(self, loader, getattr(loader, name))
-        if (
-            loader.num_workers
-            and loader.multiprocessing_context is None
-            and sys.platform == "linux"
-        ):
+        has_default_workers = loader.num_workers and loader.multiprocessing_context is None
+        if has_default_workers and sys.platform == "linux":
             # Ranks from `mp.spawn` would spawn their workers too, which takes seconds for each.
             swapped["_DataLoader__multiprocessing_context"] = multiprocessing.get_context("fork")
         with patch.dict(vars(loader), swapped), _as_if_forking(), self.training.doing("load"):
@@ -90,7 +84,7 @@ class Loaders:
             epoch.rest = batches
         return _WatchedIterator(epoch, batches)
 
-    def _is_past_the_last_step(self, loader: data.DataLoader[Any]) -> bool:
+    def _is_past_the_last_step(self, loader: data.DataLoader) -> bool:
         training = self.training
         trained = (self.epochs[number].loader.dataset for number in training.trained_epochs)
         return (
@@ -99,25 +93,25 @@ class Loaders:
             and any(model.training for model in training.models)  # Otherwise it is evaluated.
         )
 
-    def _empty_epoch(self) -> Iterator[Any]:
+    def _empty_epoch(self) -> Iterator[object]:
         """Return an epoch with no batches, in place of one after the last step."""
         # Hurry the script towards its end, where many scripts save for the first time.
         self._empty_epochs += 1
         if self._empty_epochs == 1:
             self.training.finish_training()
-            (self.training.plan.scratch / "empty-epochs").touch()
-            self.training.send(events.Stopped(goes_on=True))
+            self.training.plan.set_flag("epochs-are-empty")
+            self.training.send(events.Stopped(runs_empty_epochs=True))
         elif self._empty_epochs > MOST_EMPTY_EPOCHS:
             self.training.end(events.Stopped())
         return iter(())
 
-    def _drop_untrained(self, restarted: data.DataLoader[Any] | None = None) -> None:
+    def _drop_untrained(self, restarted: data.DataLoader | None = None) -> None:
         """Forget the pending batches that no backward pass will use."""
         training = self.training
         if training.only_evaluated:
             for batch in training.pending.batches:
                 self.epochs[batch.epoch].evaluated += 1
-                training.notice("validation", str(batch.epoch))
+                training.observe("validation", str(batch.epoch))
             training.pending, training.only_evaluated = events.Backward(), False
         elif restarted is not None:  # After a look at one batch, or a pass to compute statistics.
             earlier = [self.epochs[batch.epoch] for batch in training.pending.batches]
@@ -132,10 +126,8 @@ class Loaders:
             if epoch.source != "stream" and id(epoch.dataset) not in self._fingerprinted:
                 self._fingerprinted.add(id(epoch.dataset))
                 with self.training.doing("load"):
-                    found = events.Fingerprint(
-                        id(epoch.dataset), samples.identify_dataset(epoch.dataset)
-                    )
-                self.training.send(found)
+                    digest = samples.identify_dataset(epoch.dataset)
+                self.training.send(events.Fingerprint(id(epoch.dataset), digest))
 
     def _read_whole_epochs(self) -> None:
         """Read what the cuts left out, of one pass over each data set that a model has seen."""
@@ -168,15 +160,14 @@ def _as_if_forking() -> Iterator[None]:
         yield
 
 
-def _note_line(stock: Stock, loader: data.DataLoader[Any], *args: Any, **kwargs: Any) -> None:
-    stock(loader, *args, **kwargs)
+def _note_line(loader: data.DataLoader) -> None:
     vars(loader)["made_at_line"] = users_line()
 
 
 class _Epoch:
     """One pass over a loader: what it has given so far, and when to end it."""
 
-    def __init__(self, loaders: Loaders, loader: data.DataLoader[Any]) -> None:
+    def __init__(self, loaders: Loaders, loader: data.DataLoader) -> None:
         self.training, self.loader = loaders.training, loader
         self.first_step = loaders.first_step
         self.number, self.steps_before = len(loaders.epochs), self.training.steps
@@ -193,7 +184,7 @@ class _Epoch:
         self.evaluated, self._backwards_before = 0, self.training.backwards
         self._cut_at: int | None = None  # In batches.
         self.was_cut: bool | None = None  # None until it has ended.
-        self.keys: list[Any] = []  # Of the whole pass, as the sampler gave them.
+        self.keys: list[object] = []  # Of the whole pass, as the sampler gave them.
         self.indices: list[np.ndarray] = []  # Of each batch, in the data set behind any `Subset`.
         self.rest: Iterator[Loaded] | None = None  # Of a stream.
         self.digests: list[int] = []  # Of a stream's samples so far.
@@ -264,13 +255,13 @@ class _Epoch:
 class _ListedSampler:
     """Reads a sampler's whole epoch at its first batch, since few batches will be loaded."""
 
-    def __init__(self, loaders: Loaders, loader: data.DataLoader[Any], sampler: Any) -> None:
+    def __init__(self, loaders: Loaders, loader: data.DataLoader, sampler: Any) -> None:
         self._loaders, self._loader, self._sampler = loaders, loader, sampler
 
     def __len__(self) -> int:
         return len(self._sampler)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         # Persistent workers keep this object from their first epoch, so look the epoch up.
         epoch = next(e for e in reversed(self._loaders.epochs) if e.loader is self._loader)
         before, rest = state_of(torch.default_generator), iter(self._sampler)
@@ -313,14 +304,14 @@ class _ListedSampler:
         yield from itertools.chain(batches, rest)
 
 
-def _shuffles(sampler: Any) -> bool:
+def _shuffles(sampler: object) -> bool:
     return getattr(sampler, "shuffle", None) is True or "Random" in type(sampler).__name__
 
 
 class _WatchedIterator:
     """The iterator that the script gets. It notes each batch, and ends early at a cut."""
 
-    def __init__(self, epoch: _Epoch, batches: Iterator[Any]) -> None:
+    def __init__(self, epoch: _Epoch, batches: Iterator[Loaded]) -> None:
         self._epoch, self._batches = epoch, batches
 
     def __iter__(self) -> "_WatchedIterator":
@@ -329,10 +320,10 @@ class _WatchedIterator:
     def __len__(self) -> int:
         return len(self._epoch.loader)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._batches, name)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         epoch, training = self._epoch, self._epoch.training
         for prepare in training.before_fetch:
             prepare()
@@ -342,7 +333,7 @@ class _WatchedIterator:
         epoch.collate.start()
         with training.doing("load"):
             try:
-                loaded: Loaded = next(self._batches)
+                loaded = next(self._batches)
             except StopIteration:
                 epoch.end(cut=False)
                 raise
@@ -350,9 +341,8 @@ class _WatchedIterator:
             if epoch.first_step.is_on:
                 batch = epoch.first_step.collate(epoch.loader, loaded.packed, batch)
         position = len(epoch.collectives_at_fetch)
-        names = (
-            epoch.indices[position].tolist() if position < len(epoch.indices) else loaded.digests
-        )
+        is_listed = position < len(epoch.indices)
+        names = epoch.indices[position].tolist() if is_listed else loaded.digests
         epoch.digests += loaded.digests
         epoch.collectives_at_fetch.append(len(training.collectives))
         training.pending.batches.append(

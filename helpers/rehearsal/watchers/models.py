@@ -1,5 +1,6 @@
 """Watching forward and backward passes."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,17 +15,9 @@ from helpers.findings.rules import BatchNorm, custom_batchnorm_class
 from helpers.rehearsal import events
 from helpers.rehearsal.watchers.first_step import FirstStep
 from helpers.rehearsal.watchers.placement import places_of
-from helpers.rehearsal.watchers.state import (
-    Stock,
-    Training,
-    describe_rows,
-    is_plain,
-    local_part,
-    plain_name,
-    tensors_in,
-    users_line,
-)
-from helpers.usercode.patching import Patches
+from helpers.rehearsal.watchers.state import Training, plain_name, users_line
+from helpers.usercode.patching import Stock
+from helpers.usercode.tensors import describe_rows, is_plain, local_part, tensors_in
 
 MOST_BACKWARDS = 300  # Without an optimizer step. A script may never make one.
 # Module -> what a script calls there to split its model, so that ranks share a batch.
@@ -40,41 +33,36 @@ class Models:
     def __init__(self, training: Training, first_step: FirstStep) -> None:
         self._training, self._first_step = training, first_step
         self._forward: events.Forward | None = None
-        self._inputs: Any = None
+        self._inputs: object = None
         self._ids: torch.Tensor | None = None  # Token ids whose padding only the loss can show.
-        self._mask: Any = None  # The latest `attention_mask` of this call.
+        self._mask: object = None  # The latest `attention_mask` of this call.
         self._embedding: object = None  # The size of the table that looks its tokens up.
-
-    def install(self, patches: Patches) -> None:
+        patches = training.patches
         # Not a global forward hook, which would miss the inputs of `model(**batch)`.
         patches.wrap(nn.Module, "__call__", self._call)
         for wrapper in (DistributedDataParallel, nn.DataParallel):
             patches.wrap(wrapper, "forward", self._forward_directly)
-        patches.wrap(nn.DataParallel, "parallel_apply", self._apply_replicas)
+        patches.before(nn.DataParallel, "parallel_apply", self._see_chunks)
         patches.wrap(torch.autograd, "backward", self._backward)
-        patches.wrap(nn.functional, "cross_entropy", self._cross_entropy)
-        patches.wrap(Join, "__enter__", self._join)
+        patches.before(nn.functional, "cross_entropy", self._see_cross_entropy)
+        training.observe_calls(Join, "__enter__", "join")
 
-        def watch_splitting(module: Any) -> None:
+        def watch_splitting(module: ModuleType) -> None:
             owner, _, name = _MODEL_PARALLEL[module.__name__].rpartition(".")
-            patches.wrap(getattr(module, owner, module), name, self._split_model)
+            training.observe_calls(getattr(module, owner, module), name, "model parallel")
 
         for name in _MODEL_PARALLEL:
             register_post_import_hook(watch_splitting, name)
 
-    def _split_model(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        self._training.notice("model parallel")
-        return stock(*args, **kwargs)
-
-    def _cross_entropy(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    def _see_cross_entropy(self, *args: object, **kwargs: Any) -> None:
         if tensors_in((args, kwargs))[0].shape[1:2] == (1,):
-            self._training.notice("single logit")
-        self._count_targets(args[1] if args[1:] else kwargs.get("target"), kwargs)
-        return stock(*args, **kwargs)
+            self._training.observe("single logit")
+        targets = args[1] if args[1:] else kwargs.get("target")
+        self._count_targets(targets, kwargs.get("ignore_index", -100))
 
-    def _count_targets(self, targets: Any, options: dict[str, Any]) -> None:
+    def _count_targets(self, targets: object, ignored_id: int) -> None:
         """Count padding from the targets that the loss ignores, if there was no attention mask."""
-        ids, ignored_id = self._ids, options.get("ignore_index", -100)
+        ids = self._ids
         if ids is None or not torch.is_tensor(targets) or targets.numel() != ids.numel():
             return
         self._ids, ignored = None, ids.flatten()[targets.flatten() == ignored_id]
@@ -86,11 +74,11 @@ class Models:
         for forward in self._training.pending.forwards[-1:]:
             forward.padding += padding
 
-    def _call(self, stock: Stock, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, stock: Stock, module: nn.Module, /, *args: object, **kwargs: object) -> object:
         training = self._training
         if training.is_in("load"):  # Such as a torchvision transform.
             return stock(module, *args, **kwargs)
-        if training.is_in("forward") or training.is_in("backward") or not _has_state(module):
+        if training.is_in("forward", "backward") or not _has_state(module):
             self._see_layer(module, args, kwargs)
             return stock(module, *args, **kwargs)
         self._see_model(module, (args, kwargs))
@@ -103,14 +91,16 @@ class Models:
         finally:
             self._forward = self._inputs = self._mask = self._embedding = None
 
-    def _forward_directly(self, stock: Stock, wrapper: nn.Module, /, *a: Any, **k: Any) -> Any:
+    def _forward_directly(
+        self, stock: Stock, wrapper: nn.Module, /, *a: object, **k: object
+    ) -> object:
         """Treat a wrapper's `forward` as a call of the model."""
         # Some scripts write `model.forward(x)`, which does not pass through `__call__`.
         if self._training.is_in("forward"):
             return stock(wrapper, *a, **k)
         return self._call(stock, wrapper, *a, **k)
 
-    def _see_model(self, model: nn.Module, inputs: Any) -> None:
+    def _see_model(self, model: nn.Module, inputs: object) -> None:
         training = self._training
         if torch.is_grad_enabled() and _is_training(model):
             training.only_evaluated = False
@@ -119,7 +109,7 @@ class Models:
             # A frozen encoder or a teacher is in eval mode too, but is no part of a trained model.
             trained = (layer for known in training.models for layer in known.modules())
             if not _is_training(model) and any(layer is model for layer in trained):
-                training.notice("validation")
+                training.observe("validation")
         if not torch.is_grad_enabled():
             return
         if not any(model is known for known in training.models):
@@ -128,7 +118,7 @@ class Models:
                 if isinstance(layer, _BatchNorm):  # On the layer, so that replicas have it too.
                     vars(layer).setdefault("name_in_model", plain_name(name))
                 elif isinstance(layer, torch.jit.ScriptModule):
-                    training.notice("torchscript")
+                    training.observe("torchscript")
         self._inputs = inputs
         size, rows = describe_rows(inputs)
         self._forward = events.Forward(size, rows, users_line(), _is_training(model))
@@ -136,7 +126,7 @@ class Models:
         self._forward.places = places_of(model)
         training.pending.forwards.append(self._forward)
 
-    def _see_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _see_layer(self, layer: nn.Module, args: Any, kwargs: dict[str, object]) -> None:
         if self._first_step.is_on and not self._training.is_in("backward"):
             self._first_step.see_layer(layer, args)
         if isinstance(layer, _BatchNorm) and layer.training and args and torch.is_tensor(args[0]):
@@ -149,7 +139,7 @@ class Models:
         elif isinstance(layer, DistributedDataParallel):
             forward.strategy, forward.synced = "ddp", layer.require_backward_grad_sync
             if layer.process_group.size() < dist.get_world_size():
-                self._training.notice("model parallel")
+                self._training.observe("model parallel")
         elif type(layer).__name__.startswith(("FSDP", "FullySharded")):
             forward.strategy = "fsdp"
         elif getattr(layer, "batch_first", True) is False and args and torch.is_tensor(args[0]):
@@ -200,21 +190,16 @@ class Models:
         values, custom = x.numel() // x.size(1), custom_batchnorm_class(layer)
         pending.norms.append((BatchNorm(name, len(ranks) > 1, len(x), values, custom), ranks))
 
-    def _apply_replicas(
-        self,
-        stock: Stock,
-        wrapper: "nn.DataParallel[nn.Module]",
-        replicas: list[nn.Module],
-        *inputs: Any,
-    ) -> Any:
-        self._training.notice("dataparallel")
+    def _see_chunks(
+        self, wrapper: nn.DataParallel, _replicas: object, *inputs: list[object]
+    ) -> None:
+        self._training.observe("dataparallel")
         if forward := self._forward:
             chunks = [describe_rows(chunk, wrapper.dim)[0] for chunk in zip(*inputs, strict=True)]
             forward.chunks = [size for size in chunks if size]
             forward.strategy, forward.devices = "dp", len(wrapper.device_ids)
-        return stock(wrapper, replicas, *inputs)
 
-    def _backward(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, stock: Stock, *args: object, **kwargs: object) -> None:
         training = self._training
         if training.is_in("backward"):  # Reentrant checkpointing.
             return stock(*args, **kwargs)
@@ -245,10 +230,6 @@ class Models:
         ]
         training.send(training.pending)
         training.pending, training.only_evaluated = events.Backward(), False
-
-    def _join(self, stock: Stock, join: Join) -> None:
-        self._training.notice("join")
-        stock(join)
 
 
 def _has_state(module: nn.Module) -> bool:

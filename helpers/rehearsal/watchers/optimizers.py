@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,18 +12,9 @@ from torch.optim.optimizer import (
 )
 
 from helpers.rehearsal import events
-from helpers.rehearsal.watchers.gradients import describe_gradient, gradient_length
-from helpers.rehearsal.watchers.state import (
-    Stock,
-    Training,
-    digest,
-    is_called_by_user,
-    local_part,
-    plain_name,
-    tensors_in,
-    users_line,
-)
-from helpers.usercode.patching import Patches
+from helpers.rehearsal.watchers.state import Training, is_called_by_user, plain_name, users_line
+from helpers.rehearsal.watchers.weights import describe_gradient, gradient_length
+from helpers.usercode.tensors import digest, tensors_in
 
 
 class Optimizers:
@@ -43,14 +33,13 @@ class Optimizers:
         self._open_steps = 0  # ZeroRedundancyOptimizer's step calls that of an inner optimizer.
         self._state_before: int | None = None
         self._in_ddp: set[Tensor] = set()  # The weights whose gradients a DDP averages.
-
-    def install(self, patches: Patches) -> None:
-        patches.wrap(Optimizer, "add_param_group", self._add_group)
+        patches = training.patches
+        patches.after(Optimizer, "add_param_group", training.optimizers.add)
         for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
-            patches.wrap(kind, "__init__", self._add_scheduler)
-        patches.wrap(lr_scheduler.LRScheduler, "step", self._scheduler_step)
-        patches.wrap(lr_scheduler.ReduceLROnPlateau, "step", self._plateau_step)
-        patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", self._wrap_in_ddp)
+            patches.after(kind, "__init__", self._schedulers.append)
+        patches.before(lr_scheduler.LRScheduler, "step", self._see_scheduler_step)
+        patches.before(lr_scheduler.ReduceLROnPlateau, "step", self._see_plateau_step)
+        patches.after(torch.nn.parallel.DistributedDataParallel, "__init__", self._see_ddp)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         self._training.before_fetch.append(self._look_for_a_step_by_hand)
@@ -64,7 +53,8 @@ class Optimizers:
 
     def _follow_gradient(self, optimizer: Optimizer) -> None:
         """Pick a gradient by which to see whether the script clears them before the next step."""
-        # It must be a model's own. That of an fp32 copy of a weight is overwritten, not cleared.
+        # It must belong to a model's own weight. A script that keeps fp32 copies of its weights
+        # overwrites their gradients, and need not clear them.
         names = self._names()
         self._added_to.discard(optimizer)
         self._uncleared.pop(optimizer, None)
@@ -82,7 +72,7 @@ class Optimizers:
             return
         training, before = self._training, self._latest_digests
         names = {weight: name for weight, name in self._names().items() if weight.requires_grad}
-        now = self._latest_digests = {weight: digest(local_part(weight)) for weight in names}
+        now = self._latest_digests = {weight: digest(weight) for weight in names}
         self._digests_before = now | self._digests_before
         if training.backwards_since_step and any(before.get(w, now[w]) != now[w] for w in now):
             training.steps, training.backwards_since_step = training.steps + 1, 0
@@ -91,27 +81,16 @@ class Optimizers:
             weights = [replace(weight, gradient="nonzero") for weight in weights if weight.owned]
             training.send(events.Step(0, None, [], weights, []))
 
-    def _wrap_in_ddp(self, stock: Stock, wrapper: torch.nn.Module, *a: Any, **k: Any) -> None:
-        stock(wrapper, *a, **k)
+    def _see_ddp(self, wrapper: torch.nn.Module) -> None:
         self._in_ddp.update(weight for weight in wrapper.parameters() if weight.requires_grad)
 
-    def _add_group(self, stock: Stock, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        self._training.optimizers.add(optimizer)
-        stock(optimizer, *args, **kwargs)
-
-    def _add_scheduler(
-        self, stock: Stock, scheduler: lr_scheduler.LRScheduler, *args: Any, **kwargs: Any
-    ) -> None:
-        stock(scheduler, *args, **kwargs)
-        self._schedulers.append(scheduler)
-
-    def _scheduler_step(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+    def _see_scheduler_step(self, *_: object, **__: object) -> None:
         self._scheduled_by_library = not is_called_by_user()
-        stock(*args, **kwargs)
 
-    def _plateau_step(self, stock: Stock, scheduler: Any, metrics: Any, *a: Any, **k: Any) -> None:
+    def _see_plateau_step(
+        self, _scheduler: object, metrics: float, *_: object, **__: object
+    ) -> None:
         self._training.send(events.Plateau(float(torch.as_tensor(metrics).detach()), users_line()))
-        stock(scheduler, metrics, *a, **k)
 
     def _only_creates_state(self, optimizer: Optimizer) -> bool:
         """Return whether this step only creates the optimizer's state, and trains nothing."""
@@ -119,16 +98,16 @@ class Optimizers:
         is_zero = all(group.get("lr") == 0 for group in optimizer.param_groups)
         return is_zero and not self._training.models
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self._open_steps += 1
         if self._only_creates_state(optimizer):
             return
         if self._open_steps == 1:
             self._training.note_saves()
             self._state_before = _digest_state(optimizer)
-            self._digests_before |= {w: digest(local_part(w)) for w in _weights_of(optimizer)}
+            self._digests_before |= {w: digest(w) for w in _weights_of(optimizer)}
 
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         self._open_steps -= 1
         if self._open_steps or self._only_creates_state(optimizer):
             return
@@ -169,7 +148,7 @@ class Optimizers:
         }
         described = []
         for position, weight in enumerate([*owned, *ownerless]):
-            now = digest(local_part(weight))
+            now = digest(weight)
             described.append(
                 events.Weight(
                     name=names.get(weight, f"parameter {position}"),
@@ -209,7 +188,7 @@ def _digest_state(optimizer: Optimizer) -> int | None:
     # A state is loaded whole or not at all, so that of a few weights is enough.
     states = [optimizer.state[w] for w in _weights_of(optimizer) if optimizer.state.get(w)]
     tensors = [t for state in states[:4] for t in tensors_in(state)]
-    return hash(tuple(sorted(digest(local_part(t)) for t in tensors))) if tensors else None
+    return hash(tuple(sorted(digest(t) for t in tensors))) if tensors else None
 
 
 def _is_sharded(weight: Tensor) -> bool:

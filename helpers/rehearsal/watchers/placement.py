@@ -15,16 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from helpers.emulation.cuda_tensors import DeviceContext, names_a_gpu
 from helpers.rehearsal.events import Placed
-from helpers.rehearsal.watchers.state import (
-    Stock,
-    Training,
-    is_called_by_user,
-    is_plain,
-    tensors_in,
-    users_line,
-)
+from helpers.rehearsal.watchers.state import Training, is_called_by_user, users_line
 from helpers.usercode import ownership
-from helpers.usercode.patching import Patches
+from helpers.usercode.patching import Patches, Stock
+from helpers.usercode.tensors import is_plain, tensors_in
 from helpers.workers.collectives import operators
 
 _FACTORIES = set("tensor as_tensor zeros ones empty full arange rand randn randint".split())
@@ -32,33 +26,30 @@ _MOVES = {"to", "cuda", "type", "type_as", "__set__"}  # The last is `tensor.dat
 
 
 def watch_placement(patches: Patches) -> None:
-    patches.wrap(nn.Module, "cuda", _cuda)
-    patches.wrap(nn.Module, "to", _to)
-    patches.wrap(DeviceMesh, "__init__", _select_for_mesh)
+    """Note on each layer which GPU the script sends it to. `places_of` reads that."""
+    patches.before(nn.Module, "cuda", _see_cuda)
+    patches.before(nn.Module, "to", _see_to)
+    patches.after(DeviceMesh, "__init__", _select_for_mesh)
 
 
 def places_of(model: nn.Module) -> list[Placed]:
     return list({place: None for layer in model.modules() if (place := vars(layer).get("placed"))})
 
 
-def _select_for_mesh(stock: Stock, *args: Any, **kwargs: Any) -> None:
-    """Build a device mesh, and select this rank's pretend GPU."""
-    # On GPUs, a mesh selects the rank's own if the script has selected none.
-    stock(*args, **kwargs)
+def _select_for_mesh(_mesh: DeviceMesh) -> None:
+    """Select this rank's pretend GPU if the script has selected none, as a mesh does on GPUs."""
     if torch.cuda.current_device() == 0:
         torch.cuda.set_device(torch.distributed.get_rank() % torch.cuda.device_count())
 
 
-def _cuda(stock: Stock, module: nn.Module, device: Any = None) -> Any:
+def _see_cuda(module: nn.Module, device: object = None) -> None:
     _note(module, "cuda" if device is None else device)
-    return stock(module, device)
 
 
-def _to(stock: Stock, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _see_to(module: nn.Module, *args: object, **kwargs: object) -> None:
     target = kwargs.get("device", args[0] if args else None)
     if not isinstance(target, torch.dtype | None):
         _note(module, target)
-    return stock(module, *args, **kwargs)
 
 
 def _note(module: nn.Module, device: Any) -> None:
@@ -87,16 +78,15 @@ class HostTensors(TorchFunctionMode):
         self._on_host: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         # A function's group is ready. It counts as nccl's if the function trains on a GPU.
         self._backend = "ready" if dist.is_initialized() else ""
-
-    def install(self, patches: Patches) -> None:
+        patches = training.patches
         patches.enter_context(self)
-        patches.wrap(dist, "init_process_group", self._note_backend)
-        patches.wrap(DeviceContext, "__init__", self._note_default_device)
-        patches.wrap(torch, "set_default_tensor_type", self._note_default_device)
+        patches.before(dist, "init_process_group", self._note_backend)
+        patches.before(DeviceContext, "__init__", self._note_default_device)
+        patches.before(torch, "set_default_tensor_type", self._note_default_device)
         patches.set(Tensor, "is_cuda", property(self._is_cuda))
         operators.listeners.append(self._check_collective)
 
-    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Stock, _: object, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs := kwargs or {})), getattr(func, "__name__", "")
         first = args[0] if args else None
         if name in _MOVES and not (len(args) == 2 and isinstance(args[1], torch.dtype)):
@@ -128,13 +118,11 @@ class HostTensors(TorchFunctionMode):
         is_users = not ownership.is_library(sys._getframe(1).f_code.co_filename)
         return is_users and id(tensor) not in self._on_host
 
-    def _note_backend(self, stock: Stock, backend: Any = None, *args: Any, **kwargs: Any) -> None:
+    def _note_backend(self, backend: object = None, *_: object, **__: object) -> None:
         self._backend = str(backend).lower()
-        stock(backend, *args, **kwargs)
 
-    def _note_default_device(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+    def _note_default_device(self, *_: object, **__: object) -> None:
         self._has_default_device = True
-        stock(*args, **kwargs)
 
     def _check_collective(self, call: operators.OperatorCall) -> None:
         on_host = {id(tensor) for tensor in call.tensors if id(tensor) in self._on_host}
@@ -146,4 +134,4 @@ class HostTensors(TorchFunctionMode):
         # Another group may well be gloo's, made for just this purpose.
         is_world = call.group.group_name == dist.group.WORLD.group_name  # type: ignore[union-attr]
         if (on_gpu or self._backend == "nccl") and is_world:
-            self._training.notice("cpu tensor", call.name, users_line())
+            self._training.observe("cpu tensor", call.name, users_line())

@@ -7,7 +7,6 @@ a coin agree half of the time.
 # ruff: noqa: SIM905  (the lists of names would take a line for each)
 
 import random
-import sys
 from functools import partial
 from typing import Any
 
@@ -15,12 +14,14 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from helpers.comparing.noise import calling_frame
 from helpers.emulation.cuda_tensors import keep_active
 from helpers.rehearsal.events import Draw
-from helpers.rehearsal.watchers.generators import generators_of, state_of
-from helpers.rehearsal.watchers.state import Stock, Training, tensors_in, users_line
+from helpers.rehearsal.watchers.state import Training, users_line
 from helpers.usercode import ownership
-from helpers.usercode.patching import Patches, caller_of_patch
+from helpers.usercode.generators import generators_of, state_of
+from helpers.usercode.patching import Stock, caller_of_patch
+from helpers.usercode.tensors import tensors_in
 
 NOISE = set(
     """rand randn randint randperm rand_like randn_like randint_like normal normal_ uniform_ random_
@@ -32,7 +33,6 @@ DROPOUT = set(
 )
 NUMPY_NOISE = "rand randn randint random normal standard_normal uniform choice permutation".split()
 GENERATOR_NOISE = "integers random normal standard_normal uniform choice permutation".split()
-_OURS_AND_PYTORCHS = ("helpers.rehearsal.", "helpers.usercode.", "helpers.emulation.", "torch.")
 
 _seedings = 0  # How often this process has seeded one of the global generators.
 
@@ -40,8 +40,8 @@ _seedings = 0  # How often this process has seeded one of the global generators.
 class LoadingDraws:
     """Finds the generators that move while a batch is loaded, in a rank or in its worker."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._generators: dict[str, Any] = {"PyTorch's generator": torch.default_generator}
+    def __init__(self, dataset: object) -> None:
+        self._generators: dict[str, object] = {"PyTorch's generator": torch.default_generator}
         self._generators |= {"NumPy's generator": np.random, "Python's `random`": random}
         # A stream's own generator usually shuffles it, and must then be the same on every rank.
         if not isinstance(dataset, torch.utils.data.IterableDataset):
@@ -74,13 +74,12 @@ class StepDraws(TorchFunctionMode):
         # Here its draws come from the CPU's, so its state is kept as a seed and a count of draws.
         self._gpu_seed: int | None = None
         self._gpu_draws = 0
-
-    def install(self, patches: Patches) -> None:
+        patches = training.patches
         keep_active(self, patches)
         for name in ("manual_seed", "manual_seed_all"):  # `torch.manual_seed` calls the second.
-            patches.wrap(torch.cuda, name, self._seed_gpu)
+            patches.before(torch.cuda, name, self._seed_gpu)
         for module in (np.random, random):
-            patches.wrap(module, "seed", _count_seeding)
+            patches.before(module, "seed", _count_seeding)
         for name in NUMPY_NOISE:
             patches.wrap(np.random, name, partial(self._draw_from_numpy, np.random))
         # The methods of NumPy's own class cannot be replaced, so the user's code gets a subclass.
@@ -89,7 +88,7 @@ class StepDraws(TorchFunctionMode):
             patches.wrap(self._generator_class, name, self._draw_from_generator)
         patches.wrap(np.random, "default_rng", self._make_generator)
 
-    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Stock, _: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if (name not in NOISE and name not in DROPOUT) or not self._is_watching():
             return func(*args, **kwargs)
@@ -107,15 +106,19 @@ class StepDraws(TorchFunctionMode):
         self._note(name, (state, before), shape, own or torch.default_generator)
         return result
 
-    def _make_generator(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    def _make_generator(self, stock: Stock, *args: object, **kwargs: object) -> object:
         made = stock(*args, **kwargs)
         is_users = ownership.is_users(caller_of_patch().f_code.co_filename)
         return self._generator_class(made.bit_generator) if is_users else made
 
-    def _draw_from_generator(self, stock: Stock, generator: Any, *args: Any, **kwargs: Any) -> Any:
+    def _draw_from_generator(
+        self, stock: Stock, generator: object, *args: object, **kwargs: object
+    ) -> object:
         return self._draw_from_numpy(generator, stock, generator, *args, **kwargs)
 
-    def _draw_from_numpy(self, generator: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    def _draw_from_numpy(
+        self, generator: object, stock: Stock, *args: object, **kwargs: object
+    ) -> object:
         if not self._is_watching():
             return stock(*args, **kwargs)
         before, result = state_of(generator), stock(*args, **kwargs)
@@ -123,14 +126,12 @@ class StepDraws(TorchFunctionMode):
         return result
 
     def _is_watching(self) -> bool:
-        return not (self._training.is_in("load") or self._training.is_in("backward"))
+        return not self._training.is_in("load", "backward")
 
     def _note(
-        self, name: str, states: tuple[int, int], shape: tuple[int, ...], generator: Any
+        self, name: str, states: tuple[int, int], shape: tuple[int, ...], generator: object
     ) -> None:
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS_AND_PYTORCHS):
-            frame = frame.f_back
+        frame = calling_frame()
         # One number is often a decision that ranks must share, such as which layer to skip.
         is_users = ownership.is_users(frame.f_code.co_filename)
         if np.prod(shape) <= 1 and (generator is not torch.default_generator or not is_users):
@@ -143,17 +144,20 @@ class StepDraws(TorchFunctionMode):
             kind = _kind_of(generator)
             draws[site] = Draw(site, states[0], users_line(), dropout, rows, kind, states[1])
 
-    def _seed_gpu(self, stock: Stock, seed: int) -> None:
+    def _seed_gpu(self, seed: int) -> None:
         self._gpu_seed, self._gpu_draws = int(seed), 0
-        _count_seeding(stock, seed)
+        _count_seeding()
 
 
-def _kind_of(generator: Any) -> str:
-    kinds = {torch.default_generator: "torch", np.random: "np.random", random: "random"}
+def _kind_of(generator: object) -> str:
+    kinds: dict[object, str] = {
+        torch.default_generator: "torch",
+        np.random: "np.random",
+        random: "random",
+    }
     return kinds.get(generator, "own")
 
 
-def _count_seeding(stock: Stock, *args: Any, **kwargs: Any) -> None:
+def _count_seeding(*_: object, **__: object) -> None:
     global _seedings
     _seedings += 1
-    stock(*args, **kwargs)

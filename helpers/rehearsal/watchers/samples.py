@@ -1,7 +1,6 @@
 """Telling which samples a loader's indices stand for."""
 
 import operator
-import random
 import time
 import zlib
 from collections.abc import Sequence
@@ -9,11 +8,10 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils import data
 
 from helpers.emulation.randomness import random_state_kept
-from helpers.rehearsal.watchers.generators import generators_of, states_kept
+from helpers.usercode.generators import generators_of, seed_everything, states_kept
 from helpers.usercode.ownership import is_users
 from helpers.usercode.samples import fingerprint, leaves
 
@@ -36,10 +34,10 @@ def _as_number(key: Any) -> int:
         return zlib.crc32(repr(key).encode())
 
 
-def samplers_of(loader: data.DataLoader[Any]) -> list[Any]:
+def samplers_of(loader: data.DataLoader) -> list[object]:
     """List a loader's samplers, the outermost first. Frameworks wrap one in another."""
-    chain: list[Any] = []
-    inner: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    chain: list[object] = []
+    inner: object = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     while inner is not None and len(chain) < 8:
         chain.append(inner)
         wrapped = (getattr(inner, name, None) for name in ("batch_sampler", "sampler"))
@@ -47,7 +45,7 @@ def samplers_of(loader: data.DataLoader[Any]) -> list[Any]:
     return chain
 
 
-def stream_shuffles(stream: Any) -> bool:
+def stream_shuffles(stream: object) -> bool:
     """Estimate whether an `IterableDataset` shuffles its samples."""
     # A stream has no sampler to ask. So see whether the user's methods name a way to shuffle.
     methods = (method for kind in type(stream).__mro__ for method in vars(kind).values())
@@ -76,17 +74,11 @@ def identify_dataset(dataset: Any) -> int | None:
 
 def _read_parts(dataset: Any, places: list[int]) -> list[int]:
     with random_state_kept():
-        _seed()
+        seed_everything(0)
         return [fingerprint(part) for place in places for part in leaves(dataset[place])]
 
 
-def _seed() -> None:
-    random.seed(0)
-    np.random.seed(0)
-    torch.default_generator.manual_seed(0)
-
-
-def read_contents(dataset: Any, keys: Sequence[Any]) -> list[int] | None:
+def read_contents(dataset: Any, keys: Sequence[object]) -> list[int] | None:
     """Digest each of these samples, with the same augmentation. None if that takes too long."""
     if len(keys) > MOST_SAMPLES:
         return None
@@ -94,7 +86,7 @@ def read_contents(dataset: Any, keys: Sequence[Any]) -> list[int] | None:
     try:
         with random_state_kept(), states_kept(generators_of(dataset).values()):
             for key in keys:
-                _seed()
+                seed_everything(0)
                 digests.append(fingerprint(dataset[key]))
                 projected = (time.process_time() - start) * len(keys) / len(digests)
                 if len(digests) >= _FINGERPRINT_SAMPLES and projected > MOST_SECONDS:

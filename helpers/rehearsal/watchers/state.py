@@ -1,26 +1,23 @@
-"""What the watchers of one process share, and the small tools that they all use."""
+"""What the watchers of one process share: how far its training has come, and the user's lines."""
 
-import dataclasses
 import sys
 import threading
 import time
-import traceback
 import weakref
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Literal, NoReturn
 
 import torch
-from torch import Tensor
 
 from helpers.findings.codes import name_place
 from helpers.rehearsal import events
 from helpers.usercode import ownership
+from helpers.usercode.patching import Patches
 from helpers.workers.errors import Place
 
-Stock = Callable[..., Any]  # The original function, which `Patches.wrap` passes to its patch.
+Activity = Literal["load", "collate", "forward", "backward"]
 
 
 class Training:
@@ -28,6 +25,7 @@ class Training:
 
     def __init__(self, plan: events.Plan) -> None:
         self.plan = plan
+        self.patches = Patches()  # Never closed: the process ends with the rehearsal.
         self.steps = 0
         self.backwards = self.backwards_since_step = 0
         self.pending = events.Backward()  # Sent if a backward pass follows, and otherwise dropped.
@@ -37,31 +35,33 @@ class Training:
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.models: list[torch.nn.Module] = []
         self.collectives: Sized = []
-        # Watchers add to these what has to run before each fetch from a loader, or backward pass.
-        self.before_fetch: list[Callable[[], None]] = []
+        # Watchers add to these lists what has to run at each of these moments.
+        self.before_fetch: list[Callable[[], None]] = []  # From a loader.
         self.before_backward: list[Callable[[], None]] = []
-        # And before an optimizer's step or the run's end. By then, a save is complete.
-        self.after_saving: list[Callable[[], None]] = []
-        # And once, when the training is over and nothing that they do can change it.
-        self.after_training: list[Callable[[], None]] = []
-        self._noticed: set[events.Observation] = set()
+        self.after_saving: list[Callable[[], None]] = []  # Before a step, and at the run's end.
+        self.after_training: list[Callable[[], None]] = []  # Once, when they can change nothing.
+        self._observed: set[events.Observation] = set()
         self._thread = threading.local()
 
-    def send(self, event: Any) -> None:
+    def send(self, event: object) -> None:
         events.send(self.plan, event)
 
-    def notice(self, what: str, detail: str = "", line: str | None = None) -> None:
+    def observe(self, what: events.Fact, detail: str = "", line: str | None = None) -> None:
         """Send an observation to the caller, unless the same one has been sent already."""
-        if (noticed := events.Observation(what, detail, line)) not in self._noticed:
-            self._noticed.add(noticed)
-            self.send(noticed)
+        if (observation := events.Observation(what, detail, line)) not in self._observed:
+            self._observed.add(observation)
+            self.send(observation)
 
-    def is_in(self, activity: str) -> bool:
-        """Say whether this thread is in a "load", a "collate", a "forward" or a "backward"."""
-        return getattr(self._thread, activity, False)
+    def observe_calls(self, owner: object, name: str, what: events.Fact) -> None:
+        """Send the observation `what` when the script calls `owner.name`."""
+        self.patches.before(owner, name, lambda *_, **__: self.observe(what))
+
+    def is_in(self, *activities: Activity) -> bool:
+        """Return whether this thread is doing any of these."""
+        return any(getattr(self._thread, activity, False) for activity in activities)
 
     @contextmanager
-    def doing(self, activity: str) -> Iterator[None]:
+    def doing(self, activity: Activity) -> Iterator[None]:
         before = self.is_in(activity)
         setattr(self._thread, activity, True)
         try:
@@ -70,6 +70,7 @@ class Training:
             setattr(self._thread, activity, before)
 
     def note_saves(self) -> None:
+        """Tell the watchers that any save which the script has begun is complete."""
         for note in self.after_saving:
             note()
 
@@ -78,7 +79,7 @@ class Training:
         while self.after_training:
             self.after_training.pop()()
 
-    def end(self, last_event: Any) -> NoReturn:
+    def end(self, last_event: events.Ending) -> NoReturn:
         """Send the last event, and wait to be killed.
 
         Exiting would break the connections of the ranks that are still at work.
@@ -86,9 +87,9 @@ class Training:
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "flush") and not getattr(stream, "closed", False):
                 stream.flush()
-        # A rank that gets its batches from rank 0 cannot know that we have emptied an epoch.
-        is_fed = self.steps >= self.plan.steps and not self.trained_epochs
-        if is_fed and (self.plan.scratch / "empty-epochs").exists():
+        # A rank that gets its batches from rank 0 may crash when we empty rank 0's epoch.
+        has_no_loader = self.steps >= self.plan.steps and not self.trained_epochs
+        if has_no_loader and self.plan.has_flag("epochs-are-empty"):
             last_event = events.Stopped()
         if not isinstance(last_event, events.Crashed):
             self.finish_training()
@@ -97,66 +98,31 @@ class Training:
             time.sleep(60)
 
 
+def users_frames() -> list[FrameType]:
+    return [f for f in ownership.calling_frames() if ownership.is_users(f.f_code.co_filename)]
+
+
 def users_place() -> Place | None:
     frame = ownership.users_frame(sys._getframe(1))
     return (frame.f_code.co_filename, frame.f_lineno) if frame else None
-
-
-def users_frames() -> list[FrameType]:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return [frame for frame in frames if ownership.is_users(frame.f_code.co_filename)]
-
-
-def is_called_by_user() -> bool:
-    """Whether the user's own line made this call, and not PyTorch or a library on its behalf."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    caller = next(f for f in frames if not f.f_code.co_filename.startswith(ownership.HELPERS))
-    return ownership.is_users(caller.f_code.co_filename)
 
 
 def users_line() -> str | None:
     return name_place(users_place())
 
 
+def is_called_by_user() -> bool:
+    """Return whether the user's own line made this call, and not a library on its behalf."""
+    files = (frame.f_code.co_filename for frame in ownership.calling_frames())
+    return ownership.is_users(next(f for f in files if not f.startswith(ownership.HELPERS)))
+
+
+def calling_functions() -> list[str]:
+    """Name each function on the stack, with its module and its class."""
+    return [f"{ownership.module_of(f)}.{f.f_code.co_qualname}" for f in ownership.calling_frames()]
+
+
 def plain_name(name: str) -> str:
     """Leave out what DDP, DataParallel, `torch.compile` and FSDP add to a name."""
     wrappers = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
     return ".".join(part for part in name.split(".") if part and part not in wrappers)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    parts = value if isinstance(value, list | tuple) else []
-    return [tensor for part in parts for tensor in tensors_in(part)]
-
-
-def digest(tensor: Tensor) -> int:
-    """A checksum of every bit. Unlike a sum, it changes when values swap places or cancel."""
-    flat = tensor.detach().to_dense().reshape(-1).contiguous()
-    return zlib.crc32(flat.view(torch.uint8).numpy().data) if flat.numel() else 0
-
-
-def local_part(tensor: Any) -> Tensor:
-    """Return this rank's part of a `DTensor`, as FSDP2 holds them. It causes no collective."""
-    return tensor.detach().to_local() if hasattr(tensor, "placements") else tensor.detach()
-
-
-def describe_rows(batch: Any, dim: int = 0) -> tuple[int | None, list[int]]:
-    """Return the number of samples in a batch of tensors, and a digest of each."""
-    tensors = [t for t in tensors_in(batch) if t.dim() > dim and is_plain(t)]
-    if not tensors:
-        return None, []
-    size = tensors[0].size(dim)
-    columns = [map(digest, t.detach().unbind(dim)) for t in tensors if t.size(dim) == size]
-    return size, [hash(row) for row in zip(*columns, strict=True)]
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Return whether a tensor is dense, has values, and is not a `DTensor`."""
-    is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
-    return is_dense and not hasattr(tensor, "placements")

@@ -15,16 +15,16 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Shard
 
 from helpers.rehearsal.replay import Piece
-from helpers.rehearsal.watchers.gradients import gradient_length
-from helpers.rehearsal.watchers.state import local_part, plain_name
+from helpers.rehearsal.watchers.state import plain_name
+from helpers.usercode.tensors import local_part
 
 
 class UnknownLayout(Exception):
-    """A weight is split in a way that is no run of consecutive values."""
+    """A weight is split in a way that leaves a rank's values not next to each other."""
 
 
 @dataclass(frozen=True)
-class Holding:
+class WeightPart:
     """Where this rank keeps its part of one weight or buffer."""
 
     name: str
@@ -72,7 +72,7 @@ class Parents:
         return path[-1]
 
 
-def holdings_of(model: nn.Module, prefix: str) -> Iterator[Holding]:
+def parts_of(model: nn.Module, prefix: str) -> Iterator[WeightPart]:
     """List the weights and buffers. Call it between passes, when FSDP holds them as shards."""
     paths = {id(layer): path for path, layer in model.named_modules()}
     flattened: set[int] = set()
@@ -87,14 +87,14 @@ def holdings_of(model: nn.Module, prefix: str) -> Iterator[Holding]:
             if shard.in_shard:
                 name = prefix + plain_name(f"{paths[id(info.module)]}.{info.param_name}")
                 within = slice(shard.offset_in_shard, shard.offset_in_shard + shard.numel_in_shard)
-                yield Holding(name, flat, owner, shard.intra_param_start_idx, within, True)
+                yield WeightPart(name, flat, owner, shard.intra_param_start_idx, within, True)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if id(tensor) in flattened or nn.parameter.is_lazy(tensor) or tensor.is_meta:
             continue
         if not isinstance(tensor, DTensor):
-            yield Holding(prefix + plain_name(name), tensor, tensor)
+            yield WeightPart(prefix + plain_name(name), tensor, tensor)
         elif local_part(tensor).numel():
-            yield Holding(prefix + plain_name(name), tensor, tensor, _start(tensor), None, True)
+            yield WeightPart(prefix + plain_name(name), tensor, tensor, _start(tensor), None, True)
 
 
 def _start(weight: DTensor) -> int:
@@ -110,6 +110,18 @@ def _start(weight: DTensor) -> int:
     return mesh.get_local_rank(dim) * rows * math.prod(weight.shape[1:])
 
 
-def length_of(holdings: list[Holding]) -> float:
-    """Return the length of the gradient that this rank holds."""
-    return math.hypot(*map(gradient_length, {holding.tensor for holding in holdings}))
+def describe_gradient(weight: Tensor) -> str:
+    """Return "none", "nan", "zero" or "nonzero", for the part that this rank holds."""
+    if weight.grad is None:
+        return "none"
+    gradient = local_part(weight.grad)
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    if values.isnan().any():
+        return "nan"
+    return "nonzero" if values.any() else "zero"
+
+
+def gradient_length(*weights: Tensor) -> float:
+    """Return the length of these weights' gradient, as far as this rank holds it."""
+    gradients = (weight.grad for weight in weights if weight.grad is not None)
+    return math.hypot(*(local_part(gradient).norm().item() for gradient in gradients))

@@ -20,8 +20,8 @@ def _get_state(generator: Any) -> Any:
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
-def state_of(generator: Any) -> int:
-    """A digest of the generator's state. The modules `random` and `np.random` count as ones."""
+def state_of(generator: object) -> int:
+    """Return a digest of a generator's state. `random` and `np.random` count as generators."""
     state = _get_state(generator)
     return zlib.crc32(state.numpy().data if torch.is_tensor(state) else pickle.dumps(state))
 
@@ -42,12 +42,19 @@ def states_kept(generators: Iterable[Any]) -> Iterator[None]:
                 generator.set_state(state)
 
 
-def generators_of(dataset: Any) -> dict[str, Any]:
+def seed_everything(seed: int) -> None:
+    """Seed the three global generators. Unlike `torch.manual_seed`, this touches no GPU."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def generators_of(dataset: object) -> dict[str, object]:
     """Find the random generators that a data set holds, by the path of attributes to each."""
     return dict(_generators_in(dataset, "dataset", set()))
 
 
-def _generators_in(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _generators_in(value: object, name: str, seen: set[int]) -> Iterator[tuple[str, object]]:
     """Search a data set's attributes, and its transforms', but not its long lists of samples."""
     if id(value) in seen or name.count(".") > 4 or isinstance(value, random.SystemRandom):
         return
