@@ -195,6 +195,7 @@ def _summed_loss(growth: str, moved: str) -> Finding:
 
 
 def _wrong_weights(split: Split, weights: Tensor, moved: str) -> Finding:
+    """Report a gap that goes once the parts' gradients are averaged with `weights`."""
     parts = len(split.parts)
     if weights.std() < 0.01 * weights.mean():
         problem = f"Every device's loss is off by the same factor: {moved}."
@@ -232,6 +233,7 @@ _GATHER = {
 
 
 def _samples_interact(split: Split, evidence: Evidence, moved: str) -> Finding:
+    """Report a gap that no weighting closes, and that no layer is known to cause."""
     if split.by == "ranks" and any(part.gathers for part in split.parts):
         problem = f"The step gathers from all ranks, and yet {moved}. The cause is unknown."
         fix = (

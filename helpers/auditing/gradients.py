@@ -29,7 +29,7 @@ class GradientChecks:
     """
 
     def __init__(self, plan: Plan, outcome: Outcome, obstacle: str | None) -> None:
-        """`obstacle` is a reason, known beforehand, why no gap can be measured."""
+        """Run the step on one device, unless an `obstacle` already rules out measuring a gap."""
         self._plan, self._outcome = plan, outcome
         self._one: OneDevice | None = None
         self._frozen = plan.trial
@@ -71,6 +71,7 @@ class GradientChecks:
             return None
 
     def _measure_gap(self, one: OneDevice, parts: list[Gradient], wrapped: Tensor | None) -> float:
+        """Return the gap under the real wrapper, and report any that BatchNorm does not explain."""
         plan = self._plan
         if plan.step.strategy != "dp":
             split = Split("ranks", one.frozen, _mean(parts), parts)

@@ -149,6 +149,7 @@ class SampleReader:
 
 
 def _indexed_samples(loader: data.DataLoader) -> Iterator[Item]:
+    """Yield the samples of all ranks with their indices, in an order that the loader might use."""
     dataset: Any = loader.dataset
     sampler = sampler_of(loader)
     if sampler is dataset:

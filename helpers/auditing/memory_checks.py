@@ -42,6 +42,7 @@ def search_remedies(
 
 
 def out_of_memory(prediction: Prediction, limit: Limit, job: Settings, search: Search) -> Finding:
+    """Report a step that does not fit, with the largest batches and the remedies."""
     peak = describe_bytes(prediction.peak_allocated)
     problem = f"A step needs {peak} (predicted), and {limit}."
     if prediction.peak_allocated <= (limit.capacity or 0):

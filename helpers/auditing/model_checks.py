@@ -101,6 +101,7 @@ def _first_look(job: Job, most_samples: int | None) -> tuple[FirstLook, Samples]
 def _check_batchnorms(
     job: Job, values_per_sample: dict[str, float], outcome: Outcome
 ) -> list[BatchNorm]:
+    """Work out what each BatchNorm sees in the real job, and report those that see too little."""
     shares, step = job.epoch.shares, job.step
     can_sync = step.strategy != "dp" and step.devices > 1
     norms = []

@@ -55,7 +55,7 @@ class Plan(Job):
 
     @property
     def per_device_batch(self) -> int:
-        """That of the real job, and not of the probes."""
+        """The batch of each device in the real job. The probes may use a smaller one."""
         return self.epoch.shares[0]
 
     @property

@@ -20,7 +20,7 @@ _RARE = 0.05
 
 
 def with_a_rare_sample(shares: list[list[Item]], surveyed: list[Item]) -> list[list[Item]]:
-    """If all shares have the rarest label equally often, give the first share one more of it."""
+    """Give the first share one more of the rarest label, if all have it equally often."""
     counts = Counter(label for _, sample in surveyed for label in labels_of(sample))
     # A field in which no value repeats is an id, and no class.
     classes = {field for (field, _), count in counts.items() if count > 1}

@@ -56,6 +56,7 @@ class RepeatableNoise(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Run an operator. If it is a random one, overwrite its result with our own numbers."""
         result = op(*args, **(kwargs or {}))  # PyTorch checks the arguments, and picks the dtype.
         name = op.overloadpacket.__name__.rstrip("_")
         if name not in _ANSWERED or not result.numel() or result.is_complex():

@@ -28,7 +28,7 @@ class Outcome:
 
     @contextmanager
     def checking(self, what: str) -> Iterator[None]:
-        """If the block cannot finish, list `what` as not checked, and go on."""
+        """Run a check. If it cannot finish, list `what` as not checked, and go on."""
         try:
             yield
         except (CannotCheck, *RUN_FAILED) as error:

@@ -30,6 +30,7 @@ class Follower:
         self._since: dict[str, float] = {}
 
     def follow(self, deadline: float) -> None:
+        """Read the events until the run is over or `deadline` passes, with a line of progress."""
         bar, start = bars.Bar(), time.monotonic()
         try:
             while not self._is_over():
@@ -53,6 +54,7 @@ class Follower:
         return f"{self._label}: step {steps} of {last}, batch {batches}"
 
     def _is_over(self) -> bool:
+        """Read the new events, and return whether the run has ended, hung or crashed."""
         run = self.run
         # Before reading, so that whatever a process said before it ended is known.
         exits = self._exits = self._processes.exit_codes()
@@ -94,6 +96,7 @@ class Follower:
         return not some_run or self._has_lasted("empty epochs", EMPTY_EPOCHS)
 
     def _read(self) -> None:
+        """Add each new event to its process's log, and each collective to the check for hangs."""
         for pid, event in self._reader.new_events():
             log = self.run.logs.setdefault(pid, Log(pid=pid))
             if not isinstance(event, events.Announced):

@@ -48,6 +48,7 @@ def serve() -> NoReturn:
 
 
 def _import_libraries(request: Request) -> None:
+    """Put the watchers in place, and then import the script's slow libraries."""
     if setup.is_watching():  # An earlier request has done this.
         return
     setup.watch(request.plan)

@@ -20,9 +20,9 @@ class Job(ExitStack):
     """Makes the runs. Their scratch folders stay until it closes, since resuming needs them."""
 
     def __init__(self, call: tuple[Any, ...], deadline: float) -> None:
-        """`call` is a function or a script's path, followed by its arguments."""
         super().__init__()
-        self.call, self.deadline = call, deadline
+        self.call = call  # A function or a script's path, followed by its arguments.
+        self.deadline = deadline
         self.stopped_early = ""  # Once it is set, no further run starts.
         self._server: ForkServer | None = None
         real_files.remove_abandoned_folders()
@@ -35,6 +35,7 @@ class Job(ExitStack):
         more_arguments: tuple[str, ...] = (),
         replay: Replay | None = None,
     ) -> Run:
+        """Start the target once, follow it under this `label`, and end its processes."""
         if self.stopped_early:
             return Run(plan, stopped_early=self.stopped_early)
         scratch = real_files.make_scratch()

@@ -63,7 +63,7 @@ class Processes:
     """The processes of one run."""
 
     def __init__(self, plan: Plan, server: ForkServer | None) -> None:
-        """`server` is that of an earlier run. If one is needed and there is none, it is started."""
+        """Reuse the fork `server` of an earlier run, if it is still alive."""
         self.plan, self.server = plan, server if server and server.is_alive() else None
         self.launch_error: BaseException | None = None
         self._children: list[subprocess.Popen[bytes]] = []

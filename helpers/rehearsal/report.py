@@ -124,6 +124,7 @@ class Rehearsal(Figures):
 
 
 def write_report(target: str, run: Run, compared: Compared, changed_files: list[str]) -> Rehearsal:
+    """Apply the rules to `run`, and join their findings with those of the comparisons."""
     # The rules below take every rank for a data-parallel one, with a batch of its own.
     judged = not run.splits_the_model()
     ranks, steps, sizes = run.ranks(), run.steps(), measure(run) if judged else None
@@ -198,6 +199,7 @@ def _figures_of_one_device(run: Run | None) -> Figures | None:
 
 
 def _remarks(run: Run, sizes: Sizes) -> list[str]:
+    """List what a reader needs to know about the figures."""
     remarks = []
     if not sizes.from_loader:
         remarks.append("The batch is read from the shape of the model's input.")
@@ -244,6 +246,7 @@ def _first_samples(run: Run, sizes: Sizes) -> list[list[int]]:
 
 
 def _compare_the_ranks(run: Run, found: list[Finding]) -> list[Comparison]:
+    """Say, for the figure, in which things the ranks agreed with each other."""
     steps = [steps for _, steps in weights.steps_side_by_side(run) if steps[0].optimizer == 0]
     comparisons = []
     if any(not weight.sharded for weight in run.weights()):

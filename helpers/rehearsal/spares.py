@@ -44,6 +44,7 @@ def keep_spares(count: int, start_up: Callable[[], None]) -> None:
 
 
 def _wait_to_be_spawned(script: Connection, start_up: Callable[[], None]) -> NoReturn:
+    """Receive a new Python's program, pipes, environment and folder, and run that program."""
     import fcntl  # Windows has none.
 
     try:

@@ -24,14 +24,14 @@ _LIBRARY_FOLDERS = tuple(
 
 @cache
 def is_library(file: str) -> bool:
-    """Whether this file is part of Python, of an installed package, or of `helpers`."""
+    """Return whether this file is part of Python, of an installed package, or of `helpers`."""
     file = os.path.normcase(file)
     installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
     return installed or file.startswith(("<frozen", *_LIBRARY_FOLDERS))
 
 
 def is_users(file: str) -> bool:
-    """Whether the user wrote this file. Generated code, as of a dataclass, is nobody's."""
+    """Return whether the user wrote this file. Generated code, as of a dataclass, is nobody's."""
     return file != "<string>" and not is_library(file)
 
 
@@ -55,5 +55,5 @@ def module_of(frame: FrameType) -> str:
 
 
 def is_internal(frame: FrameType) -> bool:
-    """Whether this is PyTorch's code or ours."""
+    """Return whether this is PyTorch's code or ours."""
     return module_of(frame).partition(".")[0] in ("torch", "helpers")

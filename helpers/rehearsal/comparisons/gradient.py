@@ -180,6 +180,7 @@ class GradientComparison:
         self._warn(whole.gap, cause, fix, severity="note")
 
     def _blame_the_averaging(self, gap: Gap, equal: StepPair, uneven: list[LossTerm]) -> None:
+        """Report a gap that stays when every batch has the same samples."""
         factor, devices = equal.gap.factor, self._sizes.devices
         if not self._is_a_factor(equal.gap):
             self._require_a_repeat(equal)
@@ -209,6 +210,7 @@ class GradientComparison:
         return self._warn(gap, cause, fix)
 
     def _blame_the_split(self, whole: StepPair) -> None:
+        """Report a gap that comes only with unequal batches, if both runs had the same input."""
         has_noise = any(record.has_other_noise for record in (*whole.ranks, whole.one))
         if has_noise or not records.had_the_same_input(whole) or not whole.ranks[0].batches:
             self.gap = None
@@ -292,6 +294,7 @@ class GradientComparison:
     def _warn(
         self, gap: Gap, cause: str, fix: str, line: str | None = None, severity: str | None = None
     ) -> None:
+        """Add a finding that says whether the gap is a factor, a direction or only some layers."""
         wrong = gap.wrong_layers(self.rounding)
         is_local = wrong and all(
             size <= self.rounding for name, size in gap.layers.items() if name not in wrong

@@ -33,6 +33,7 @@ class Share:
 
 
 def shares_of(ranks: list[Record]) -> list[Share]:
+    """List the step's micro-batches, over all ranks."""
     loading = [record for record in ranks if record.batches]
     if not loading:
         shares = [Share({}, tensors) for record in ranks for tensors in record.tensors if tensors]
@@ -51,6 +52,7 @@ def shares_of(ranks: list[Record]) -> list[Share]:
 
 
 def records_of(run: Run, who: str) -> list[Record]:
+    """Return each rank's first step, or raise `CannotCheck` with why `who` has none."""
     records = [run.records.get(log.pid) for log in run.ranks()]
     if records and all(records):
         if obstacle := next((r.obstacle for r in records if r and r.obstacle), None):

@@ -50,6 +50,7 @@ def _known_crash(log: Log, crash: events.Crashed) -> list[Finding]:
 
 
 def _crash(run: Run, log: Log, crash: events.Crashed) -> Finding:
+    """Report a crash that has no finding of its own."""
     who = "The script" if log.rank is None else f"Rank {log.rank}"
     exited = crash.kind in ("", "SystemExit")
     if not crash.kind:
@@ -79,6 +80,7 @@ def _shortened(text: str) -> str:
 
 
 def _advice(crash: events.Crashed) -> str:
+    """Say what to do about a crash. First come the causes that lie in the rehearsal."""
     text = re.sub(r'File ".*"', "", crash.text)
     if "invalid device ordinal" in text or "pretend devices" in text:
         return "The script wants more GPUs than were pretended. Rehearse with more devices."

@@ -104,6 +104,7 @@ def _fix_for_ranks(draws: list[_Seen]) -> str:
 
 
 def _in_loaders(sites: list[list[_Seen]]) -> Iterator[Finding]:
+    """Report each generator of the data set whose states repeat."""
     for draws in sites:
         site = draws[0].draw.site
         who = {"rank": "the ranks", "worker": "the loader's workers", "time": "the epochs"}
@@ -132,6 +133,7 @@ def _in_loaders(sites: list[list[_Seen]]) -> Iterator[Finding]:
 
 
 def _in_steps(sites: list[list[_Seen]], ranks: int, global_batch: int) -> Iterator[Finding]:
+    """Report each line of the training step whose random numbers repeat."""
     for draws in sites:
         first, distinct = draws[0], len({seen.draw.state for seen in draws})
         what = "dropout masks" if first.draw.dropout else f"`{first.draw.site.split()[0]}` values"

@@ -68,6 +68,7 @@ def about_samples(run: Run) -> list[Finding]:
 
 
 def _same_samples(ranks: list[Log]) -> list[Finding]:
+    """Report ranks that train on the same samples, in the same order or in another."""
     if not (loaders := first_epochs(ranks)):
         forwards = ranks[0].forwards()
         line = forwards[0].line if forwards else None
@@ -126,6 +127,7 @@ def _overlap(seen: list[Sequence[Hashable]], epoch: events.Epoch) -> list[Findin
 
 
 def _same_in_workers(log: Log) -> list[Finding]:
+    """Report a stream that gives each of the loader's workers the same samples."""
     for epoch, *_ in log.trained_epochs():
         batches = [batch for batch in log.trained_batches() if batch.epoch == epoch.number][:2]
         if epoch.source != "stream" or len({batch.worker for batch in batches}) < 2:
@@ -141,6 +143,7 @@ def _same_in_workers(log: Log) -> list[Finding]:
 
 
 def _same_order(ranks: list[Log]) -> list[Finding]:
+    """Report a second epoch that has the order of the first."""
     found = []
     for passes in zip(*(log.trained_epochs() for log in ranks), strict=False):
         first = passes[0][0]

@@ -40,6 +40,7 @@ def list_unchecked(run: Run, sizes: Sizes | None, of_comparisons: list[str]) -> 
 
 
 def _about_the_run(run: Run, sizes: Sizes | None) -> Iterator[tuple[str, str]]:
+    """Name what was missed because the run ended early, or could not be judged."""
     steps = run.steps()
     cause = run.stopped_early or ("an error" if run.hang or run.crash() else "")
     if cause and steps:
@@ -65,6 +66,7 @@ def _about_the_run(run: Run, sizes: Sizes | None) -> Iterator[tuple[str, str]]:
 
 
 def _about_code_that_did_not_run(run: Run) -> Iterator[tuple[str, str]]:
+    """Name the validation, saving and resuming that the first steps did not reach."""
     stop = f"in the first {counted(run.steps(), 'step')}"
     if not run.observed("validation"):
         yield "Validation", f"none ran {stop}"

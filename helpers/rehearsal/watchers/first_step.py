@@ -308,6 +308,7 @@ class FirstStep(TorchFunctionMode):
         return [part.piece(gradient) for part, gradient in gradients if gradient is not None]
 
     def _before_step(self, _optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """End the record just before the optimizer changes the weights."""
         closure = args[1] if args[1:] else kwargs.get("closure")
         if not self.is_on or not callable(closure):
             return self._finish()

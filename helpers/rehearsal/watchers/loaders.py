@@ -55,6 +55,7 @@ class Loaders:
         self.training.observe("set_epoch", str(epoch))
 
     def _start_epoch(self, stock: Stock, loader: data.DataLoader) -> Iterator[object]:
+        """Stand in for `iter(loader)`, with a sampler and a `collate_fn` that we watch."""
         if self.training.is_in("load"):  # A data set that reads from a loader of its own.
             return stock(loader)
         if self._is_past_the_last_step(loader):

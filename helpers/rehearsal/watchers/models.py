@@ -75,6 +75,7 @@ class Models:
             forward.padding += padding
 
     def _call(self, stock: Stock, module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        """Stand in for every module's call. The outermost one with weights counts as a model."""
         training = self._training
         if training.is_in("load"):  # Such as a torchvision transform.
             return stock(module, *args, **kwargs)
@@ -101,6 +102,7 @@ class Models:
         return self._call(stock, wrapper, *a, **k)
 
     def _see_model(self, model: nn.Module, inputs: object) -> None:
+        """Note whether this call trains or evaluates, and start its `Forward` event."""
         training = self._training
         if torch.is_grad_enabled() and _is_training(model):
             training.only_evaluated = False
@@ -127,6 +129,7 @@ class Models:
         training.pending.forwards.append(self._forward)
 
     def _see_layer(self, layer: nn.Module, args: Any, kwargs: dict[str, object]) -> None:
+        """Add what a layer shows to the `Forward` event: a wrapper, tokens, or the batch's axis."""
         if self._first_step.is_on and not self._training.is_in("backward"):
             self._first_step.see_layer(layer, args)
         if isinstance(layer, _BatchNorm) and layer.training and args and torch.is_tensor(args[0]):
@@ -200,6 +203,7 @@ class Models:
             forward.strategy, forward.devices = "dp", len(wrapper.device_ids)
 
     def _backward(self, stock: Stock, *args: object, **kwargs: object) -> None:
+        """Run a backward pass and send its event, or end this rank if it has made its steps."""
         training = self._training
         if training.is_in("backward"):  # Reentrant checkpointing.
             return stock(*args, **kwargs)

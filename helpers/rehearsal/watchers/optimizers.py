@@ -136,6 +136,7 @@ class Optimizers:
             training.end(events.Stopped())
 
     def _describe_weights(self, owned: list[Tensor]) -> list[events.Weight]:
+        """Describe an optimizer's weights, and then the trainable ones that no optimizer owns."""
         names = self._names()
         anyones = {weight for other in self._training.optimizers for weight in _weights_of(other)}
         # A model in eval mode, such as a perceptual loss, is not meant to be trained.

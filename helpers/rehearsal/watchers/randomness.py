@@ -131,6 +131,7 @@ class StepDraws(TorchFunctionMode):
     def _note(
         self, name: str, states: tuple[int, int], shape: tuple[int, ...], generator: object
     ) -> None:
+        """Add a draw to the pending backward pass, if it is the first from its line."""
         frame = calling_frame()
         # One number is often a decision that ranks must share, such as which layer to skip.
         is_users = ownership.is_users(frame.f_code.co_filename)

@@ -63,9 +63,9 @@ def identify_dataset(dataset: Any) -> int | None:
     that come out the same count.
     """
     try:
-        places = np.unique(np.linspace(0, len(dataset) - 1, _FINGERPRINT_SAMPLES).astype(int))
+        places = sorted({int(i) for i in np.linspace(0, len(dataset) - 1, _FINGERPRINT_SAMPLES)})
         with states_kept(generators_of(dataset).values()):
-            first, second = (_read_parts(dataset, places.tolist()) for _ in range(2))
+            first, second = (_read_parts(dataset, places) for _ in range(2))
     except Exception:  # Its keys are not numbers, say. The report lists the samples as unchecked.
         return None
     stable = [part for part, again in zip(first, second, strict=False) if part == again]
