@@ -148,7 +148,9 @@ def indented(text: str, indent: str = "  ") -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+    """Return "1 rank" or "3 ranks", "1 batch" or "2 batches"."""
+    ending = "es" if noun.endswith(("ch", "s", "x")) else "s"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}{ending}"
 
 
 def name_some(names: Sequence[str]) -> str:

@@ -54,6 +54,7 @@ def compare(job: Job, run: Run, resume_with: list[str], resume_devices: int) -> 
 
 def _compare_with_one_device(job: Job, run: Run, sizes: Sizes, compared: Compared) -> None:
     """Compare the gradient and the data, and list what could not be compared."""
+
     def rerun(devices: int, probe: events.Probe | None, replay: Replay | None) -> Run:
         steps = _STEPS_ON_ONE_DEVICE if devices == 1 else 1
         plan = replace(run.plan, devices=devices, probe=probe, cut_training=False)
