@@ -13,7 +13,7 @@ from helpers.auditing.probes import Gradient
 from helpers.auditing.steps import Trial
 from helpers.comparing.gaps import distance, percent
 from helpers.findings.codes import Finding, finding, name_layers
-from helpers.memory.meta_cuda.shapes import map_tensors, tensors_in
+from helpers.memory.meta_cuda.shapes import list_tensors, map_tensors
 from helpers.usercode.samples import largest_first, sample_bytes
 
 
@@ -74,7 +74,7 @@ def _sorted_outputs(trial: Trial, batches: list[Samples]) -> dict[str, Tensor]:
     outputs: dict[str, list[Tensor]] = {}
 
     def add(layer: str, output: object) -> None:
-        tensors = tensors_in(output)
+        tensors = list_tensors(output)
         if not layer and any(tensor.numel() == 1 and tensor.requires_grad for tensor in tensors):
             return  # The model returns its loss, and its other outputs may be CLIP's scores.
         for tensor in tensors:
@@ -119,7 +119,7 @@ def _padding_matters(trial: Trial) -> bool | None:
     with contextlib.suppress(Exception):
         runner = trial.runner()
         two = runner.batch([large, small])
-        cut = partial(_keep_last_two, [tensor.shape for tensor in tensors_in(two)])
+        cut = partial(_keep_last_two, [tensor.shape for tensor in list_tensors(two)])
         padded = runner.loss([large, small, small], cut).item()
         plain = trial.runner().loss([small, small]).item()
         return not math.isclose(padded, plain, rel_tol=1e-5)
@@ -138,7 +138,7 @@ def _keep_last_two(shapes_for_two: list[torch.Size], batch_of_three: object) -> 
                 raise ValueError("this tensor has no row for each sample")
         return tensor
 
-    if len(tensors_in(batch_of_three)) != len(shapes_for_two):
+    if len(list_tensors(batch_of_three)) != len(shapes_for_two):
         raise ValueError("the batch is a list of samples")
     return map_tensors(cut, batch_of_three)
 

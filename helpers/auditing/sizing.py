@@ -13,7 +13,8 @@ from helpers.comparing.statistics import batch_norm_calls
 from helpers.emulation.cuda_tensors import redirect_cuda
 from helpers.memory.events import describe_bytes
 from helpers.memory.gpus import GPU
-from helpers.memory.meta_cuda.shapes import PredictionError, map_tensors, tensors_in
+from helpers.memory.meta_cuda.notes import PredictionError
+from helpers.memory.meta_cuda.shapes import list_tensors, map_tensors
 from helpers.memory.prediction import predict_step
 from helpers.memory.report import Prediction
 from helpers.memory.step import Loss, TrainingStep
@@ -77,7 +78,7 @@ class Predictor:
         """
         if count * self._mean_bytes > _LARGEST_REAL_BATCH and count > 3:
             two, three = (self._collated([self._samples[0]] * copies) for copies in (2, 3))
-            if len(tensors_in(two)) == len(tensors_in(three)):  # Not so for a list of images.
+            if len(list_tensors(two)) == len(list_tensors(three)):  # Not so for a list of images.
                 return _grown(two, three, count)
         return self._collated(list(islice(cycle(self._samples), count)))
 
@@ -92,7 +93,7 @@ def _with_dot_module(loss: Loss, model: nn.Module, batch: object) -> Tensor:
 
 def _grown(two: object, three: object, count: int) -> object:
     """Extend the dimensions that grow from two samples to three, wherever they are."""
-    larger = iter(tensors_in(three))
+    larger = iter(list_tensors(three))
 
     def grow(tensor: Tensor) -> Tensor:
         pairs = zip(tensor.shape, next(larger).shape, strict=True)

@@ -8,7 +8,7 @@ and a plain version of it takes the plain one.
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -29,9 +29,9 @@ from helpers.emulation.cuda_answers import pretend_answers
 from helpers.emulation.cuda_tensors import keep_active, redirect_cuda
 from helpers.emulation.devices import virtual_devices
 from helpers.usercode.ownership import is_library
-from helpers.usercode.patching import Patches, caller_of_patch
+from helpers.usercode.patching import Patches, Stock, caller_of_patch
 
-FLAT_COLLECTIVES = {  # Name -> the version of PyTorch that added it, if that is a recent one.
+_FLAT_COLLECTIVES = {  # Name -> the version of PyTorch that added it, if that is a recent one.
     **dict.fromkeys(("all_gather_into_tensor", "reduce_scatter_tensor"), ""),
     **dict.fromkeys(("all_gather_single", "reduce_scatter_single"), "2.13"),
 }
@@ -63,12 +63,11 @@ def cpu_as_cuda(devices: int = 1) -> Iterator[None]:
 
 def _is_cuda(stock: Any, tensor: Tensor) -> bool:
     """Answer `tensor.is_cuda`: the truth for a library, and True for the user's own code."""
-    file = sys._getframe(1).f_code.co_filename
-    return stock.__get__(tensor) if is_library(file) else True
+    return stock.__get__(tensor) if is_library(sys._getframe(1).f_code.co_filename) else True
 
 
 def _not_capturable(
-    stock: Any, optimizer: torch.optim.Optimizer, params: Any, defaults: dict[str, Any]
+    stock: Stock, optimizer: torch.optim.Optimizer, params: object, defaults: dict[str, object]
 ) -> None:
     """Build an optimizer with `capturable=False`."""
     # `capturable=True` prepares for CUDA graphs. It changes no result, and refuses the CPU.
@@ -76,23 +75,24 @@ def _not_capturable(
 
 
 def _data_parallel(
-    _stock: Any,
+    _stock: Stock,
     module: nn.Module,
-    inputs: Any,
-    device_ids: Any = None,
-    output_device: Any = None,
+    inputs: object,
+    device_ids: Sequence[int] | None = None,
+    output_device: int | None = None,
     dim: int = 0,
-    module_kwargs: dict[str, Any] | None = None,
-) -> Any:
+    module_kwargs: dict[str, object] | None = None,
+) -> object:
     """Stand in for `nn.parallel.data_parallel`, with the class that `virtual_devices` serves."""
-    inputs = inputs if isinstance(inputs, tuple) else [] if inputs is None else [inputs]
+    if not isinstance(inputs, tuple):
+        inputs = () if inputs is None else (inputs,)
     return nn.DataParallel(module, device_ids, output_device, dim)(*inputs, **module_kwargs or {})
 
 
-def _with_arguments(**forced: Any) -> Callable[..., Any]:
-    """Call the stock function with these values, however the caller passed its own."""
+def _with_arguments(**forced: object) -> Callable[..., object]:
+    """Make a patch that forces these arguments, however the caller passed its own."""
 
-    def call(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call(stock: Stock, *args: object, **kwargs: object) -> object:
         bound = inspect.signature(stock).bind(*args, **kwargs)
         bound.arguments.update({k: v for k, v in forced.items() if k in bound.signature.parameters})
         return stock(*bound.args, **bound.kwargs)
@@ -104,24 +104,28 @@ def _compute_in_fp32(patches: Patches) -> None:
     """Turn autocast off: on most CPUs, 16-bit kernels are many times slower."""
     mixed = _MixedDtypes()
 
-    def init(stock: Any, self: Any, device_type: str, dtype: Any = None, enabled: bool = True,
-             *_: Any, **__: Any) -> None:  # fmt: skip
-        stock(self, "cpu", enabled=False)
-        self.was_asked_for = bool(enabled)
+    def init(
+        stock: Stock,
+        autocast: torch.autocast,
+        device_type: str,
+        dtype: object = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,
+    ) -> None:
+        stock(autocast, "cpu", enabled=False)
+        vars(autocast)["was_asked_for"] = bool(enabled)
         mixed.was_used |= bool(enabled)
 
-    def enter(stock: Any, self: Any) -> Any:
-        mixed.open_blocks += getattr(self, "was_asked_for", 0)
-        return stock(self)
+    def enter(autocast: torch.autocast) -> None:
+        mixed.open_blocks += getattr(autocast, "was_asked_for", False)
 
-    def leave(stock: Any, self: Any, *error: Any) -> Any:
-        mixed.open_blocks -= getattr(self, "was_asked_for", 0)
-        return stock(self, *error)
+    def leave(autocast: torch.autocast, *_error: object) -> None:
+        mixed.open_blocks -= getattr(autocast, "was_asked_for", False)
 
     keep_active(mixed, patches)
     patches.wrap(torch.autocast, "__init__", init)
-    patches.wrap(torch.autocast, "__enter__", enter)
-    patches.wrap(torch.autocast, "__exit__", leave)
+    patches.before(torch.autocast, "__enter__", enter)
+    patches.before(torch.autocast, "__exit__", leave)
     patches.wrap(torch.amp.GradScaler, "__init__", _with_arguments(device="cpu"))
 
 
@@ -133,7 +137,13 @@ class _MixedDtypes(TorchFunctionMode):
 
     open_blocks, was_used = 0, False
 
-    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Stock,
+        _types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         try:
             return func(*args, **(kwargs or {}))
         except RuntimeError as error:
@@ -155,7 +165,11 @@ def _communicate_with_gloo(patches: Patches) -> None:
     was_ready, named_backend = dist.is_initialized(), "nccl"
 
     def init(
-        stock: Any, backend: str | None = None, init_method: str | None = None, *a: Any, **k: Any
+        stock: Stock,
+        backend: str | None = None,
+        init_method: str | None = None,
+        *a: object,
+        **k: object,
     ) -> None:
         nonlocal named_backend
         named_backend = backend or "nccl"
@@ -167,11 +181,11 @@ def _communicate_with_gloo(patches: Patches) -> None:
         with patch.dict(os.environ, MASTER_ADDR="127.0.0.1"):
             _with_arguments(device_id=None, pg_options=None)(stock, "gloo", init_method, *a, **k)
 
-    def destroy(stock: Any, group: dist.ProcessGroup | None = None) -> None:
+    def destroy(stock: Stock, group: dist.ProcessGroup | None = None) -> None:
         if not was_ready or group not in (None, dist.group.WORLD):
             stock(group)
 
-    def get_backend(stock: Any, group: dist.ProcessGroup | None = None) -> Any:
+    def get_backend(stock: Stock, group: dist.ProcessGroup | None = None) -> str:
         backend = stock(group)
         return backend if is_library(caller_of_patch().f_code.co_filename) else named_backend
 
@@ -182,7 +196,7 @@ def _communicate_with_gloo(patches: Patches) -> None:
     patches.wrap(dist, "get_backend", get_backend)
     patches.wrap(dist, "new_group", new_group, distributed_c10d)
     patches.wrap(dist, "barrier", _with_arguments(device_ids=None), distributed_c10d)
-    for name, since in FLAT_COLLECTIVES.items():
+    for name, since in _FLAT_COLLECTIVES.items():
         patches.wrap(dist, name, _on_flat_tensors, since=since)
     patches.wrap(device_mesh.DeviceMesh, "__init__", _with_arguments(device_type="cpu"))
     on_cpu = _with_arguments(device_id=torch.device("cpu"))
@@ -192,14 +206,16 @@ def _communicate_with_gloo(patches: Patches) -> None:
     patches.wrap(DistributedDataParallel, "_check_comm_hook", _allow_bf16_hooks)
 
 
-def _allow_bf16_hooks(stock: Any, model: DistributedDataParallel, hook: Callable[..., Any]) -> None:
+def _allow_bf16_hooks(
+    stock: Stock, model: DistributedDataParallel, hook: Callable[..., object]
+) -> None:
     """Check a communication hook as DDP does, but accept those that compress to bf16."""
     # DDP allows its bf16 hooks only under nccl, although gloo can reduce bf16 too.
     if not hook.__name__.startswith("bf16_compress"):
         stock(model, hook)
 
 
-def _on_flat_tensors(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _on_flat_tensors(stock: Stock, *args: object, **kwargs: object) -> object:
     """Run a collective on flat views of its tensors."""
     # nccl only counts these collectives' elements. gloo also wants their shapes to fit.
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.reshape(-1), (args, kwargs))

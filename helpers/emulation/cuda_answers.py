@@ -6,26 +6,45 @@ machine that has one, so it takes its CPU paths and never starts CUDA.
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, NoReturn
+from types import FrameType, SimpleNamespace
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.types import Device
 
-from helpers.usercode import patching
+from helpers.usercode.ownership import is_library, module_of
+from helpers.usercode.patching import Patches, Stock, caller_of_patch
 
-GPU = SimpleNamespace(
-    name="pretend GPU", major=8, minor=0, total_memory=80 * 2**30, multi_processor_count=108
-)
-DO_NOTHING = """synchronize empty_cache init ipc_collect set_stream set_rng_state set_rng_state_all
+_DO_NOTHING = """synchronize empty_cache init ipc_collect set_stream set_rng_state set_rng_state_all
     reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached
     reset_accumulated_memory_stats set_per_process_memory_fraction set_sync_debug_mode
     _record_memory_history _dump_snapshot"""
-ANSWER_ZERO = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved
+_ANSWER_ZERO = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved
     memory_cached max_memory_cached utilization memory_usage temperature power_draw"""
+_WITHOUT_A_GPU = {"is_available": False, "device_count": 0, "current_accelerator": None}
+
+
+@dataclass(frozen=True)
+class PretendGPU:
+    """What `torch.cuda.get_device_properties` answers. The defaults are an A100's."""
+
+    name: str = "pretend GPU"
+    total_memory: int = 80 * 2**30
+    major: int = 8
+    minor: int = 0
+    multi_processor_count: int = 108
+    # transformers chooses a kernel for a mixture of experts by the bandwidth: kHz, and bits.
+    memory_clock_rate: int = 1_215_000
+    memory_bus_width: int = 5120
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return self.major, self.minor
 
 
 class NeedsRealGPU(RuntimeError):
@@ -35,13 +54,13 @@ class NeedsRealGPU(RuntimeError):
 class Stream:
     """Stands in for a CUDA stream. The CPU runs in order, so there is nothing to wait for."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         self._when = time.perf_counter()
 
     def __enter__(self) -> "Stream":
         return self
 
-    def wait(self, *_: Any, **__: Any) -> None:
+    def wait(self, *_: object, **__: object) -> None:
         pass
 
     __exit__ = wait_stream = wait_event = synchronize = wait
@@ -49,14 +68,14 @@ class Stream:
     def query(self) -> bool:
         return True
 
-    def record_event(self, *_: Any) -> "Event":
+    def record_event(self, *_: object) -> "Event":
         return Event()
 
 
 class Event(Stream):
     """Stands in for a CUDA event, and measures time with the host's clock."""
 
-    def record(self, *_: Any, **__: Any) -> None:
+    def record(self, *_: object, **__: object) -> None:
         self._when = time.perf_counter()
 
     def elapsed_time(self, end: "Event") -> float:
@@ -66,15 +85,21 @@ class Event(Stream):
 class _Select(nullcontext[None]):
     """Stands in for the blocks that select a stream, or a tensor's device."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
 
 
-def pretend_answers(devices: int, patches: patching.Patches) -> None:
-    """Patch `torch.cuda` and `torch.accelerator` to describe `devices` GPUs."""
+def pretend_answers(
+    devices: int, patches: Patches, gpu: PretendGPU | None = None, for_libraries: bool = True
+) -> None:
+    """Patch `torch.cuda` and `torch.accelerator` to describe `devices` GPUs.
+
+    Without `for_libraries`, an installed library hears the truth about whether there is a GPU.
+    """
+    gpu = gpu or PretendGPU()
     selected = SimpleNamespace(index=0)
 
-    def select(device: Any) -> None:
+    def select(device: Device) -> None:
         index = device if isinstance(device, int | None) else torch.device(device).index
         if index is None or index < 0:  # "cuda" means the current GPU, and -1 the CPU.
             return
@@ -83,7 +108,7 @@ def pretend_answers(devices: int, patches: patching.Patches) -> None:
         selected.index = index
 
     @contextmanager
-    def selecting(device: Any) -> Iterator[None]:
+    def selecting(device: Device) -> Iterator[None]:
         before = selected.index
         select(device)
         try:
@@ -91,20 +116,20 @@ def pretend_answers(devices: int, patches: patching.Patches) -> None:
         finally:
             selected.index = before
 
-    answers: dict[str, Any] = {
-        **dict.fromkeys(DO_NOTHING.split()),
-        **dict.fromkeys(ANSWER_ZERO.split(), 0),
+    answers: dict[str, object] = {
+        **dict.fromkeys(_DO_NOTHING.split()),
+        **dict.fromkeys(_ANSWER_ZERO.split(), 0),
         **dict.fromkeys(("is_available", "is_bf16_supported", "is_tf32_supported"), True),
         "can_device_access_peer": True,
         **dict.fromkeys(("current_device", "current_device_index"), lambda: selected.index),
         **dict.fromkeys(("set_device", "set_device_index"), select),
         **dict.fromkeys(("current_stream", "default_stream"), Stream),
-        **dict.fromkeys(("mem_get_info", "get_memory_info"), (GPU.total_memory,) * 2),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), (gpu.total_memory,) * 2),
         "device_count": devices,
         "current_accelerator": torch.device("cuda"),
-        "get_device_capability": (GPU.major, GPU.minor),
-        "get_device_name": GPU.name,
-        "get_device_properties": GPU,
+        "get_device_capability": gpu.capability,
+        "get_device_name": gpu.name,
+        "get_device_properties": gpu,
         "is_current_stream_capturing": False,
         "memory_summary": "",
         "memory_stats": lambda *_, **__: defaultdict(int),
@@ -113,18 +138,28 @@ def pretend_answers(devices: int, patches: patching.Patches) -> None:
         "stream": _Select,
         "initial_seed": torch.initial_seed,
     }
-    no_gpu = {"is_available": False, "device_count": 0, "current_accelerator": None}
-    for name, answer in answers.items():
+
+    def reply(name: str, stock: Stock, *args: object, **kwargs: object) -> object:
+        if name in _WITHOUT_A_GPU:
+            caller = caller_of_patch()
+            if _is_pytorchs(caller):
+                return _WITHOUT_A_GPU[name]
+            if not for_libraries and is_library(caller.f_code.co_filename):
+                return stock(*args, **kwargs)
+        answer = answers[name]
+        return answer(*args, **kwargs) if callable(answer) else answer
+
+    for name in answers:
         modules = torch.cuda, torch.cuda.memory, torch.accelerator
         # Each of them has some of the names. If none has this one, `wrap` raises.
         for module in [module for module in modules if hasattr(module, name)] or [torch.cuda]:
-            patches.wrap(module, name, partial(_reply, answer, no_gpu.get(name, answer)))
+            patches.wrap(module, name, partial(reply, name))
     for name in ("range_push", "range_pop", "mark"):
         patches.wrap(torch.cuda.nvtx, name, lambda *_, **__: None)
     for name in ("start", "stop"):
         patches.wrap(torch.cuda.profiler, name, lambda _stock: None)
     patches.wrap(torch.cuda.nccl, "version", lambda _stock: (2, 27, 0))  # CPU builds have none.
-    patches.wrap(dist, "is_nccl_available", partial(_reply, True, False))
+    patches.wrap(dist, "is_nccl_available", lambda _stock: not _is_pytorchs(caller_of_patch()))
     for other in (torch.backends.mps, torch.mps, torch.xpu):  # A library may prefer these to CUDA.
         patches.wrap(other, "is_available", lambda _stock: False)
     patches.set(torch.cuda, "Stream", Stream)
@@ -140,14 +175,9 @@ def pretend_answers(devices: int, patches: patching.Patches) -> None:
     patches.wrap(torch._C, "_get_accelerator", lambda *_, **__: torch.device("cpu"))
 
 
-def _reply(to_others: Any, to_pytorch: Any, _stock: Callable[..., Any], *a: Any, **k: Any) -> Any:
-    """Give PyTorch's own code one answer, and every other caller another."""
-    is_pytorch = (
-        patching.caller_of_patch().f_globals.get("__name__", "").partition(".")[0] == "torch"
-    )
-    answer = to_pytorch if is_pytorch else to_others
-    return answer(*a, **k) if callable(answer) else answer
+def _is_pytorchs(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] == "torch"
 
 
-def _refuse(_stock: Callable[..., Any]) -> NoReturn:
+def _refuse(_stock: Stock) -> NoReturn:
     raise NeedsRealGPU("this call needs a real GPU, and pretend CUDA has no stand-in for it")

@@ -1,7 +1,7 @@
-"""Tensors that code sends to a GPU go to another device instead."""
+"""Tensors that code sends to a GPU stay on the CPU instead."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,13 +10,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
-from helpers.usercode.patching import Patches
+from helpers.usercode.patching import Patches, Stock
 
-LEGACY_TYPES = ("Bool", "Byte", "Char", "Short", "Int", "Long")
-LEGACY_TYPES += ("Half", "BFloat16", "Float", "Double")  # type: ignore[assignment]
+_LEGACY_TYPES = "Bool Byte Char Short Int Long Half BFloat16 Float Double"
 
 
-def names_a_gpu(device: Any) -> bool:
+def names_a_gpu(device: object) -> bool:
     """Return whether a device argument means a GPU. A bare number does, as in `model.to(rank)`."""
     if isinstance(device, torch.device):
         return device.type == "cuda"
@@ -24,31 +23,35 @@ def names_a_gpu(device: Any) -> bool:
 
 
 @contextmanager
-def redirect_cuda(to: str = "cpu") -> Iterator[None]:
-    """In this block, `.cuda()`, `.to("cuda")` and `device="cuda"` mean the device `to`."""
+def redirect_cuda() -> Iterator[None]:
+    """In this block, `.cuda()`, `.to("cuda")` and `device="cuda"` mean the CPU."""
 
-    def default_device(stock: Callable[..., None], context: Any, device: Any) -> None:
-        stock(context, to if names_a_gpu(device) else device)
+    def default_device(stock: Stock, context: DeviceContext, device: object) -> None:
+        stock(context, _cpu_for_gpu(device))
 
     def load(
-        stock: Callable[..., Any], file: Any, map_location: Any = None, *a: Any, **k: Any
-    ) -> Any:
+        stock: Stock, file: object, map_location: object = None, *a: object, **k: object
+    ) -> object:
         return stock(file, "meta" if str(map_location) == "meta" else "cpu", *a, **k)
 
     with Patches() as patches:
-        keep_active(_Redirect(to), patches)
+        keep_active(_Redirect(), patches)
         patches.wrap(DeviceContext, "__init__", default_device)  # `with torch.device("cuda"):`
         patches.wrap(torch, "load", load)
         patches.wrap(torch, "set_default_tensor_type", lambda stock, kind: stock(_on_cpu(kind)))
-        patches.set(torch, "Generator", _Generator)
+        patches.set(torch, "Generator", GeneratorOnCPU)
         # PyTorch checks that the argument is a real stream before any mode sees the call.
         patches.set(Tensor, "record_stream", lambda _tensor, _stream: None)
-        for name in LEGACY_TYPES:
+        for name in _LEGACY_TYPES.split():
             patches.set(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
         yield
 
 
-def _on_cpu(tensor_type: Any) -> Any:
+def _cpu_for_gpu(device: object) -> Any:
+    return "cpu" if names_a_gpu(device) else device
+
+
+def _on_cpu(tensor_type: object) -> object:
     """Turn a name such as "torch.cuda.FloatTensor" into "torch.FloatTensor"."""
     return tensor_type.replace(".cuda.", ".") if isinstance(tensor_type, str) else tensor_type
 
@@ -60,7 +63,7 @@ def keep_active(mode: TorchFunctionMode, patches: Patches) -> None:
     the code that a backward pass runs: hooks, and the blocks that checkpointing computes again.
     """
 
-    def in_mode(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def in_mode(stock: Stock, *args: object, **kwargs: object) -> object:
         if mode in _get_current_function_mode_stack():
             return stock(*args, **kwargs)
         with mode:
@@ -72,17 +75,19 @@ def keep_active(mode: TorchFunctionMode, patches: Patches) -> None:
 
 
 class _Redirect(TorchFunctionMode):
-    """Replaces a GPU by the device `to` in the arguments of every PyTorch call."""
+    """Replaces a GPU by the CPU in the arguments of every PyTorch call."""
 
-    def __init__(self, to: str) -> None:
-        super().__init__()
-        self.to = to
-
-    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Stock,
+        _types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func is Tensor.cuda:
             layout = kwargs.get("memory_format", torch.preserve_format)
-            return args[0].to(self.to, memory_format=layout)
+            return args[0].to("cpu", memory_format=layout)
         if func is Tensor.pin_memory:
             return args[0]
         if func is torch.device:
@@ -90,23 +95,23 @@ class _Redirect(TorchFunctionMode):
             numbered = len(args) == 1 and type(args[0]) is int
             return func("cuda", *args) if numbered else func(*args, **kwargs)
         if func is Tensor.to or func is torch._C._nn._parse_to:  # The latter serves `Module.to`.
-            args = [self.to if names_a_gpu(value) else value for value in args]
+            args = [_cpu_for_gpu(value) for value in args]
         elif func is Tensor.type and isinstance(args[-1], str):
             args = args[0], _on_cpu(args[-1])
         if names_a_gpu(kwargs.get("device")):
-            kwargs = {**kwargs, "device": self.to}
+            kwargs = {**kwargs, "device": "cpu"}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         return func(*args, **kwargs)
 
 
 class _MakesStockGenerators(type):
-    def __call__(cls, device: Any = "cpu") -> torch._C.Generator:
-        return torch._C.Generator("cpu" if names_a_gpu(device) else device)
+    def __call__(cls, device: object = "cpu") -> torch._C.Generator:
+        return torch._C.Generator(_cpu_for_gpu(device))
 
-    def __instancecheck__(cls, value: Any) -> bool:
+    def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, torch._C.Generator)
 
 
-class _Generator(metaclass=_MakesStockGenerators):
+class GeneratorOnCPU(metaclass=_MakesStockGenerators):
     """Stands in for `torch.Generator`, whose constructor no mode sees."""

@@ -39,7 +39,7 @@ def virtual_devices(n: int) -> Iterator[None]:
         yield
 
 
-def replacements() -> list[tuple[Any, str, Any]]:
+def replacements() -> list[tuple[object, str, object]]:
     """List what a block replaces, as (owner, name, replacement)."""
     stock_init, stock_forward = nn.DataParallel.__init__, nn.DataParallel.forward
 
@@ -50,7 +50,7 @@ def replacements() -> list[tuple[Any, str, Any]]:
         # On the instance, since the class is stock again once the block has ended.
         vars(self)["forward"] = partial(_forward_in_a_block, self)
 
-    def forward(self: nn.DataParallel, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: nn.DataParallel, *args: object, **kwargs: object) -> object:
         if getattr(self, "src_device_obj", None) != torch.device("cpu"):
             raise RuntimeError(
                 "This DataParallel was built outside `with virtual_devices(n):`, so it knows "
@@ -85,7 +85,7 @@ def _require_devices(wrapper: nn.DataParallel) -> None:
         )
 
 
-def _forward_in_a_block(wrapper: nn.DataParallel, /, *args: Any, **kwargs: Any) -> Any:
+def _forward_in_a_block(wrapper: nn.DataParallel, /, *args: object, **kwargs: object) -> object:
     _require_devices(wrapper)
     return type(wrapper).forward(wrapper, *args, **kwargs)
 
@@ -113,8 +113,11 @@ def _broadcast(
 
 
 def _apply_in_turn(
-    replicas: Sequence[nn.Module], inputs: Sequence[Any], kwargs: Sequence[Any], devices: list[int]
-) -> list[Any]:
+    replicas: Sequence[nn.Module],
+    inputs: Sequence[Sequence[object]],
+    kwargs: Sequence[dict[str, object]],
+    devices: list[int],
+) -> list[object]:
     outputs = []
     for index, replica in enumerate(replicas):
         try:

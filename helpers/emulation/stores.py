@@ -28,7 +28,7 @@ class StoreForOneRank(dist.Store):
     def check(self, keys: list[str]) -> bool:
         return all(key in self._values for key in keys)
 
-    def wait(self, keys: list[str], timeout: Any = None) -> None:
+    def wait(self, keys: list[str], timeout: object = None) -> None:
         """Return at once, since no other process could set a key."""
 
     def clone(self) -> "StoreForOneRank":

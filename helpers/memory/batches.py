@@ -1,6 +1,6 @@
 """Making a batch of any size from one example of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from helpers.memory.meta_cuda.shapes import map_tensors, tensors_in
+from helpers.memory.meta_cuda.shapes import list_tensors, map_tensors
 
 _MOST_COPIED_BYTES = 2**24
 
@@ -17,9 +17,10 @@ def resizer(batch: Any) -> Callable[[int], Any]:
     """Make batches of any size by repeating this one's samples."""
     if _is_list_of_samples(batch):
         return lambda samples: type(batch)(_cycled(part, samples) for part in batch)
-    if any(isinstance(part, PackedSequence) for part in (batch, *_parts(batch))):
+    parts = batch if isinstance(batch, tuple | list) else ()
+    if any(isinstance(part, PackedSequence) for part in (batch, *parts)):
         raise ValueError("a PackedSequence cannot be resized: pass a function that makes a batch")
-    lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
+    lengths = [len(tensor) for tensor in list_tensors(batch) if tensor.dim()]
     if not lengths or not lengths[0]:
         raise ValueError("the batch holds no tensor with a dimension for its samples")
 
@@ -38,10 +39,6 @@ def resizer(batch: Any) -> Callable[[int], Any]:
     return lambda samples: map_tensors(partial(resize, samples), batch)
 
 
-def _parts(batch: Any) -> Any:
-    return batch if isinstance(batch, tuple | list) else ()
-
-
 def _is_list_of_samples(batch: Any) -> bool:
     """Return whether the batch holds lists of samples, in place of stacked tensors."""
     # A detection batch is `(images, targets)`: two lists, with an item for each image.
@@ -53,6 +50,6 @@ def _is_list_of_samples(batch: Any) -> bool:
     )
 
 
-def _cycled(items: Any, samples: int) -> list[Any]:
+def _cycled(items: Sequence[object], samples: int) -> list[object]:
     # Each item becomes a tensor of its own, or the batch's copy would hold a repeated one once.
     return [map_tensors(Tensor.detach, items[i % len(items)]) for i in range(samples)]

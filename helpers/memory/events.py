@@ -42,13 +42,19 @@ def timeline(events: Sequence[Event]) -> dict[str, list[int]]:
     }
 
 
-def split_at_peak(events: Sequence[Event], start: int = 0) -> dict[str, int]:
-    """Give the live bytes of each kind at the fullest moment from event `start` on."""
-    totals = list(accumulate(event.nbytes for event in events))
+def split_at_peak(
+    events: Sequence[Event], start: int = 0, sizes: Sequence[int] | None = None
+) -> dict[str, int]:
+    """Give the live bytes of each kind at the fullest moment from event `start` on.
+
+    `sizes` replaces each event's `nbytes`, for example with what the allocator granted.
+    """
+    sizes = sizes or [event.nbytes for event in events]
+    totals = list(accumulate(sizes))
     fullest = max(range(start, len(totals)), key=totals.__getitem__, default=-1)
     split = dict.fromkeys(KINDS, 0)
-    for event in events[: fullest + 1]:
-        split[event.kind] += event.nbytes
+    for event, nbytes in zip(events[: fullest + 1], sizes, strict=False):
+        split[event.kind] += nbytes
     return split
 
 

@@ -9,7 +9,8 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-GiB = 2**30
+from helpers.memory.gpus import GiB
+
 # Two rules of thumb. Memory that could be won back counts as a cause from a tenth of the GPU on:
 # less than that is there in healthy jobs too, and would only postpone the error.
 SIGNIFICANT_SHARE, LARGE_REQUEST_SHARE = 0.1, 0.25

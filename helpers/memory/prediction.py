@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -29,7 +29,7 @@ _REPLAYED_STEPS = 5  # Reserved memory can still grow after the steady step.
 
 def predict(
     model: nn.Module,
-    batch: Any,
+    batch: object,
     *,
     loss: Loss | None = None,
     amp: torch.dtype | None = None,
@@ -39,7 +39,7 @@ def predict(
     accumulate: int = 1,
     gpu: str | GPU | None = None,
     loop: Loop | None = None,
-    units: Any = None,
+    units: object = None,
     mp_policy: "MixedPrecisionPolicy | None" = None,
     reshard_after_forward: bool | None = None,
     mesh_shape: tuple[int, int] | None = None,
@@ -88,7 +88,7 @@ def predict(
 
 
 def predict_step(
-    model: nn.Module, batch: Any, step: TrainingStep, gpu: str | GPU | None = None
+    model: nn.Module, batch: object, step: TrainingStep, gpu: str | GPU | None = None
 ) -> Prediction:
     """`predict`, for a caller that holds a `TrainingStep`."""
     gpu = find_gpu(gpu)
@@ -96,7 +96,7 @@ def predict_step(
 
 
 def evaluate(trace: Trace, gpu: GPU | None) -> Prediction:
-    """Work out the peaks of a traced step."""
+    """Add the GPU's own buffers to a trace, and put it through the allocator."""
     events, notes, leaves_out, fits = trace.events, trace.notes, trace.leaves_out, None
     notes += _growth(events)
     if gpu is None:

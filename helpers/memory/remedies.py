@@ -42,9 +42,10 @@ class Remedy:
         return f"{self.name} ({settings}): {peak}, {verdict}. {self.effect}"
 
 
-def _as_code(value: Any) -> str:
-    is_policy = hasattr(value, "param_dtype")  # Its own text lists every default.
-    return f"MixedPrecisionPolicy(param_dtype={value.param_dtype})" if is_policy else repr(value)
+def _as_code(value: object) -> str:
+    if hasattr(value, "param_dtype"):  # A policy's own text lists every default.
+        return f"MixedPrecisionPolicy(param_dtype={value.param_dtype})"
+    return repr(value)
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def _predicted(predictor: Predictor, original: Settings, job: Settings) -> Remed
         prediction = predictor.predict(job.step, job.batch_size)
     except Exception:
         return None
-    names, settings = [], dict[str, Any]()
+    names, settings = [], dict[str, object]()
     if job.step.strategy != original.step.strategy:
         names.append(_STRATEGY_NAMES[job.step.strategy or ""])
         settings["strategy"] = job.step.strategy
@@ -159,7 +160,7 @@ def with_effect(
     settings, step = remedy.settings, job.step
     batch_size = settings.get("batch_size", job.batch_size)
     loaders = step.devices if "strategy" in settings or step.strategy != "dp" else 1
-    before = job.batch_size * step.accumulate * step.devices // step.chunks
+    before = step.global_batch(job.batch_size)
     after = batch_size * settings.get("accumulate", step.accumulate) * loaders
 
     changes = []

@@ -27,7 +27,7 @@ def replay(events: Sequence[Event], capacity: int | None = None) -> Replay:
     """
     pool = CachingAllocator(capacity)
     blocks: dict[int, Block] = {}
-    granted: list[Event] = []
+    granted: list[int] = []
     refused: set[tuple[int, str]] = set()
     for event in events:
         if event.nbytes > 0:
@@ -36,22 +36,21 @@ def replay(events: Sequence[Event], capacity: int | None = None) -> Replay:
             else:
                 block = pool.allocate(event.nbytes)
             blocks[event.tensor] = block
-            granted.append(Event(0, block.size, *event[2:]))
+            granted.append(block.size)
         else:
             block = blocks.pop(event.tensor)
             pool.free(block)
-            granted.append(Event(0, -block.size, *event[2:]))
+            granted.append(-block.size)
     steady = next(index for index, event in enumerate(events) if event.step >= STEADY_STEP)
-    return Replay(split_at_peak(granted, steady), pool.peak_reserved, len(refused))
+    return Replay(split_at_peak(events, steady, granted), pool.peak_reserved, len(refused))
 
 
 def _workspace(pool: CachingAllocator, event: Event, refused: set[tuple[int, str]]) -> Block:
     """Allocate a convolution's workspace, or an empty block if it does not fit.
 
-    A workspace that does not fit is no error (`try_configs` in PyTorch's Conv_v8.cpp).
-
-    PyTorch goes on to cuDNN's next algorithm, and keeps that choice for the convolution's shape.
-    There is always one that needs next to no workspace.
+    A workspace that does not fit is no error (`try_configs` in PyTorch's Conv_v8.cpp). PyTorch
+    goes on to cuDNN's next algorithm, and keeps that choice for the convolution's shape. There is
+    always one that needs next to no workspace.
     """
     if (event.nbytes, event.phase) not in refused:
         try:

@@ -3,27 +3,35 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from helpers.memory.strategies import STRATEGIES
-from helpers.memory.strategies.base import StepOptions
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import MixedPrecisionPolicy
 
+_STRATEGIES = "dp", "ddp", "zero1", "fsdp"
 Loss = Callable[[nn.Module, Any], Tensor]
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 Loop = Callable[[nn.Module, Iterable[Any]], object]
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingStep(StepOptions):
+class TrainingStep:
     """How a model is trained. The fields are `predict`'s arguments, and are checked here."""
 
     loss: Loss | None = None
+    amp: torch.dtype | None = None
     optimizer: MakeOptimizer = torch.optim.SGD
     strategy: str | None = None
+    devices: int = 1
+    accumulate: int = 1
     loop: Loop | None = None
+    units: Any = None
+    mp_policy: "MixedPrecisionPolicy | None" = None
+    reshard_after_forward: bool | None = None
+    mesh_shape: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         if self.amp not in (None, torch.float16, torch.bfloat16):
@@ -42,15 +50,19 @@ class TrainingStep(StepOptions):
     @property
     def chunks(self) -> int:
         """How many per-device batches the `batch` argument holds."""
-        return self.devices if STRATEGIES[self.strategy].splits_batch else 1
+        return self.devices if self.strategy == "dp" else 1
+
+    def global_batch(self, batch_size: int) -> int:
+        """Return the samples in one optimizer step, given the loader's batch size."""
+        return batch_size * self.accumulate * self.devices // self.chunks
 
     def _check_strategy(self) -> None:
-        names = ", ".join(repr(name) for name in STRATEGIES if name)
-        if self.strategy not in list(STRATEGIES):
+        names = ", ".join(map(repr, _STRATEGIES))
+        if self.strategy not in (None, *_STRATEGIES):
             raise ValueError(f"strategy must be None or one of {names}, not {self.strategy!r}")
         if self.strategy is None and self.devices != 1:
             raise ValueError(f"devices={self.devices} needs a strategy: one of {names}")
-        if self.units is not None and not STRATEGIES[self.strategy].has_units:
+        if self.units is not None and self.strategy != "fsdp":
             raise ValueError(f"units names FSDP's units, and strategy is {self.strategy!r}")
         for name in ("mp_policy", "reshard_after_forward", "mesh_shape"):
             if getattr(self, name) is not None and self.strategy != "fsdp":
@@ -86,7 +98,7 @@ class TrainingStep(StepOptions):
         for name in ("loss", "amp", "optimizer", "accumulate"):
             if getattr(self, name) != getattr(TrainingStep, name):
                 raise ValueError(f"loop replaces {name}: leave {name} out, and put it in the loop")
-        if not STRATEGIES[self.strategy].works_with_loop:
+        if self.strategy in ("zero1", "fsdp"):  # They choose the optimizer's parameters.
             raise ValueError(
                 f"strategy={self.strategy!r} cannot be combined with loop. "
                 "Describe the step with loss, amp, optimizer and accumulate."
@@ -110,8 +122,8 @@ def check_model(model: object) -> None:
         raise ValueError("the model has no trainable parameter, so it has no training step")
 
 
-def cross_entropy(model: nn.Module, batch: Any) -> Tensor:
-    """The default loss."""
+def cross_entropy(model: nn.Module, batch: object) -> Tensor:
+    """Compute the default loss."""
     if not (isinstance(batch, tuple | list) and len(batch) == 2):
         raise TypeError(
             f"the default loss needs an (inputs, targets) batch, not this {type(batch).__name__}. "

@@ -122,8 +122,10 @@ class BatchSizes:
             return self(2)  # BatchNorm may refuse a single sample.
 
     def _largest_under(self, nbytes: float) -> int:
-        """Find the largest batch whose allocated peak is at most `nbytes`."""
-        # Each try may cost a trace, so aim where the last two tries point.
+        """Find the largest batch whose allocated peak is at most `nbytes`.
+
+        Each try may cost a trace, so it aims where the last two tries point (the secant method).
+        """
 
         def peak(size: int) -> int:
             return self._predict_or_use_two(size).peak_allocated
@@ -161,9 +163,8 @@ class BatchSizes:
 
         is_cheap = self._line or (guide and guide.at(upper))
         found = _search_down(upper, fits, _TRIED_ONE_BY_ONE if is_cheap else 4)
-        while (
-            found + 1 < _LARGEST and self._predict_or_use_two(found + 1).fits
-        ):  # The guide may be wrong.
+        # The guide may have ruled out a size that fits.
+        while found + 1 < _LARGEST and self._predict_or_use_two(found + 1).fits:
             found += 1
         return found
 
@@ -179,7 +180,7 @@ class Sweep(BatchSizes):
     """
 
     def __init__(
-        self, model: nn.Module, batch: Any, *, gpu: str | GPU | None = None, **options: Any
+        self, model: nn.Module, batch: object, *, gpu: str | GPU | None = None, **options: Any
     ) -> None:
         super().__init__(self._trace_now, find_gpu(gpu))
         self._model, self._step = model, TrainingStep(**options)

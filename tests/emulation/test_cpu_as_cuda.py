@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 from helpers import launch
 from helpers.emulation.cpu_as_cuda import cpu_as_cuda
 from helpers.emulation.cuda_answers import NeedsRealGPU
-from helpers.emulation.cuda_tensors import redirect_cuda
 
 WAYS_TO_A_GPU = [
     "x.cuda()",
@@ -107,11 +106,6 @@ def test_attention_that_is_limited_to_a_gpu_kernel_runs():
     with cpu_as_cuda(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
         result = nn.functional.scaled_dot_product_attention(q, q, q)
     torch.testing.assert_close(result, (q @ q.mT / 2).softmax(-1) @ q)
-
-
-def test_tensors_can_go_to_the_meta_device():
-    with redirect_cuda("meta"), torch.device("cuda"):
-        assert torch.ones(1).is_meta and nn.Linear(1, 1, device="cpu").cuda().weight.is_meta
 
 
 def nccl_job():

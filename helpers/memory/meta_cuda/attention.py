@@ -5,12 +5,12 @@ kernels never hold the matrix of scores. The math path does, in fp32.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from helpers.memory.meta_cuda.notes import Notes
 
 aten = torch.ops.aten
 # From PyTorch 2.14, the fused kernels take 3-D inputs, and the efficient one takes grouped queries.
@@ -23,14 +23,14 @@ _NO_BF16 = (
 
 def attention(
     capability: tuple[int, int],
-    note: Callable[[str, str], None],
+    notes: Notes,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    **options: object,
 ) -> Tensor:
     if not q.dtype == k.dtype == v.dtype:
         raise RuntimeError(
@@ -39,9 +39,9 @@ def attention(
         )
     if _NEWER_KERNELS and q.dim() == k.dim() == v.dim() == 3:
         return attention(
-            capability, note, q[None], k[None], v[None], attn_mask, dropout_p, is_causal, **options
+            capability, notes, q[None], k[None], v[None], attn_mask, dropout_p, is_causal, **options
         ).squeeze(0)
-    if _is_fusable(q, k, v, options.get("enable_gqa", False)):
+    if _is_fusable(q, k, v, bool(options.get("enable_gqa"))):
         if attn_mask is None and _flash_takes(capability, q, k, v, is_causal):
             return _flash(q, k, v, dropout_p, is_causal)
         if _efficient_takes(capability, q, k, v):
@@ -50,7 +50,7 @@ def attention(
     if not torch.backends.cuda.math_sdp_enabled():
         raise RuntimeError("No available kernel for scaled_dot_product_attention on this GPU")
     if q.dtype == torch.bfloat16 and capability < (8, 0):
-        note("attention", _NO_BF16)
+        notes.add(_NO_BF16)
     return aten.scaled_dot_product_attention.default.decompose(
         q, k, v, attn_mask, dropout_p, is_causal, **options
     )

@@ -5,25 +5,25 @@ have too. Our rules hang on a dispatch key that PyTorch leaves unused, so no ker
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch._library.utils import lookup_op
 from torch._ops import OpOverload
 from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from helpers.memory.meta_cuda.earlier_autocasts import follow_earlier_autocasts
-from helpers.memory.meta_cuda.shapes import PredictionError
+from helpers.memory.meta_cuda.notes import PredictionError
 from helpers.usercode.ownership import is_internal
-from helpers.usercode.patching import Patches
+from helpers.usercode.patching import Patches, Stock, caller_of_patch
 
 aten = torch.ops.aten
-SPARE_KEY: Any = torch.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
+SPARE_KEY = torch.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 
 # Any other operator on CUDA's list takes fp32 inputs.
@@ -45,70 +45,70 @@ WIDEST_INPUT = frozenset(
 )
 
 
-@contextmanager
-def cuda_casts() -> Iterator[None]:
-    """Inside this block, `torch.autocast("cuda")` casts meta tensors as it would cast CUDA's."""
+def cast_as_cuda(patches: Patches) -> None:
+    """Make `torch.autocast("cuda")` cast meta tensors as it would cast CUDA's."""
+    _keep_autocast_on(patches)
     weights: dict[Tensor, Tensor] = {}
-    stock_init, made_here = torch.autocast.__init__, WeakSet[Any]()
+    patches.set(torch, "clear_autocast_cache", weights.clear)
+    # A checkpoint restores the autocast state of its inputs' device, and meta has none.
+    patches.set(checkpoint, "_infer_device_type", lambda *_: "cuda")
 
-    def init_without_a_gpu(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        """Build an autocast for CUDA that stays on, although there is no GPU."""
-        # The stock constructor turns itself off when it finds no GPU. The CPU's never does.
+    # Every operator now passes the spare key. Those with no rule there fall through it.
+    patches.enter_context(torch._C._PreserveDispatchKeyGuard())  # type: ignore[attr-defined]
+    others = patches.enter_context(torch.library._scoped_library("_", "IMPL"))
+    others.fallback(torch.library.fallthrough_kernel, SPARE_KEY.name)
+    rules: dict[str, Stock] = {"aten": partial(_run_cast, weights), "torchvision": _run_in_fp32}
+    for namespace, rule in rules.items():
+        library = patches.enter_context(torch.library._scoped_library(namespace, "IMPL"))
+        for op in _cuda_autocast_list(namespace, namespace in sys.modules):
+            library.impl(op, partial(rule, op), SPARE_KEY.name)
+    torch._C._dispatch_tls_set_dispatch_key_included(SPARE_KEY, True)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(SPARE_KEY, False)
+
+
+def _keep_autocast_on(patches: Patches) -> None:
+    """Build each autocast as the CPU's, and relabel it. CUDA's turns itself off without a GPU."""
+    made_here = WeakSet[torch.autocast]()
+
+    def init(
+        stock: Stock,
+        self: torch.autocast,
+        device_type: str,
+        dtype: torch.dtype | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
         made_here.add(self)
         # A user's `autocast(device.type)` says "cpu" on a laptop, and stands for the GPU's.
-        if device_type == "cpu" and is_internal(sys._getframe(1)):
-            stock_init(self, device_type, *args, **kwargs)
-            return
-        dtype = args[0] if args else kwargs.pop("dtype", None)
-        stock_init(self, "cpu", dtype or torch.get_autocast_dtype("cuda"), *args[1:], **kwargs)
-        self.device = "cuda"
+        if device_type == "cpu" and is_internal(caller_of_patch()):
+            stock(self, device_type, dtype, *args, **kwargs)
+        else:
+            stock(self, "cpu", dtype or torch.get_autocast_dtype("cuda"), *args, **kwargs)
+            self.device = "cuda"
 
-    with Patches() as stack:
-        stack.enter_context(torch._C._PreserveDispatchKeyGuard())  # type: ignore[attr-defined]
-        stack.set(torch, "clear_autocast_cache", weights.clear)
-        stack.set(torch.autocast, "__init__", init_without_a_gpu)
-        follow_earlier_autocasts(stack, made_here.__contains__)
-        # A checkpoint restores the autocast state of its inputs' device, and meta has none.
-        stack.set(checkpoint, "_infer_device_type", lambda *_: "cuda")
-        others = stack.enter_context(torch.library._scoped_library("_", "IMPL"))
-        others.fallback(torch.library.fallthrough_kernel, SPARE_KEY.name)
-        for namespace, rule in (
-            ("aten", partial(_run_cast, weights)),
-            ("torchvision", _run_in_fp32),
-        ):
-            library = stack.enter_context(torch.library._scoped_library(namespace, "IMPL"))
-            for op in _cuda_autocast_list(namespace, namespace in ("aten", *sys.modules)):
-                library.impl(op, partial(rule, op), SPARE_KEY.name)
-        torch._C._dispatch_tls_set_dispatch_key_included(SPARE_KEY, True)
-        torch._C._dispatch_tls_set_dispatch_key_excluded(SPARE_KEY, False)
-        yield
+    patches.wrap(torch.autocast, "__init__", init)
+    follow_earlier_autocasts(patches, made_here)
 
 
-def no_casts() -> AbstractContextManager[Any]:
+def no_casts() -> AbstractContextManager[object]:
     """Return a block in which our casting rules are skipped."""
     return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(SPARE_KEY))
 
 
 @cache
-def _cuda_autocast_list(namespace: str, is_imported: bool) -> list[Any]:
+def _cuda_autocast_list(namespace: str, is_imported: bool) -> list[OpOverload]:
     """List a namespace's operators that have an autocast rule on CUDA."""
     # A library's operators exist only once it is imported, so that is in the cache's key.
     names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
-    ops = []
-    for name in names:
-        space, _, rest = name.partition("::")
-        if space == namespace:
-            packet, _, overload = rest.partition(".")
-            ops.append(getattr(getattr(getattr(torch.ops, space), packet), overload or "default"))
-    return ops
+    return [lookup_op(name) for name in names if name.startswith(f"{namespace}::")]
 
 
-def _is_castable(value: Any) -> bool:
+def _is_castable(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_meta and value.dtype in _CASTABLE
 
 
-def _run_in_fp32(op: OpOverload, /, *args: Any) -> Any:
-    """torchvision's rule for its operators: compute in fp32, and return the input's type."""
+def _run_in_fp32(op: OpOverload, /, *args: Any) -> object:
+    """Follow torchvision's rule for its operators: compute in fp32, return the input's type."""
     with no_casts():
         if not torch.is_autocast_enabled("cuda"):
             return op(*args)
@@ -118,7 +118,9 @@ def _run_in_fp32(op: OpOverload, /, *args: Any) -> Any:
         )
 
 
-def _run_cast(weights: dict[Tensor, Tensor], op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+def _run_cast(
+    weights: dict[Tensor, Tensor], op: OpOverload, /, *args: Any, **kwargs: object
+) -> object:
     """Run one operator with its inputs cast as CUDA's autocast would cast them.
 
     `weights` is autocast's cache of 16-bit copies, which live until the block ends.

@@ -6,26 +6,26 @@ With no GPU, its constructor turned it off, and kept no trace of whether it was 
 
 import ast
 import contextlib
+import inspect
 import linecache
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any
+from collections.abc import Container, Iterator
+from types import CodeType, FrameType
 
 import torch
 
-from helpers.memory.meta_cuda.shapes import PredictionError
-from helpers.usercode.patching import Patches, caller_of_patch
+from helpers.memory.meta_cuda.notes import PredictionError
+from helpers.usercode.patching import Patches, Stock, caller_of_patch
 from helpers.usercode.source import cell_sources
 
 
-def follow_earlier_autocasts(patches: Patches, is_new: Callable[[Any], bool]) -> None:
+def follow_earlier_autocasts(patches: Patches, made_later: Container[torch.autocast]) -> None:
     """Enter a new autocast in place of each older one. The user's object stays as it was."""
-    stand_ins: list[Any] = []
+    stand_ins: list[torch.autocast] = []
     had_a_gpu = torch.cuda.is_available()
 
-    def enter(stock: Callable[..., Any], old: Any) -> Any:
+    def enter(stock: Stock, old: torch.autocast) -> torch.autocast:
         new = old
-        if not is_new(old) and old.device in ("cuda", "cpu"):
+        if old not in made_later and old.device in ("cuda", "cpu"):
             is_known = old._enabled or had_a_gpu or old.device == "cpu"
             enabled = old._enabled if is_known else _was_asked_to_be_on(old, caller_of_patch())
             new = torch.autocast("cuda", old.fast_dtype, enabled, old._cache_enabled)
@@ -39,16 +39,14 @@ def follow_earlier_autocasts(patches: Patches, is_new: Callable[[Any], bool]) ->
     )
 
 
-def _was_asked_to_be_on(old: Any, frame: FrameType) -> bool:
+def _was_asked_to_be_on(old: torch.autocast, frame: FrameType) -> bool:
     """Read from the source whether an earlier autocast was made with `enabled=True`."""
     is_legacy = isinstance(old, torch.cuda.amp.autocast)
     if is_legacy and frame.f_back:  # Its own `__enter__` has called its parent's.
         frame = frame.f_back
     if frame.f_code.co_name == "decorate_autocast":
-        function = frame.f_locals["func"]
-        while hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
-        calls, variables = _decorators_of(function), function.__globals__
+        function = inspect.unwrap(frame.f_locals["func"])
+        calls, variables = _decorators_of(function.__code__), function.__globals__
     else:
         calls, variables = _assigned_to_what_is_entered(frame), frame.f_globals
     answers = {_enabled(call, 0 if is_legacy else 2, variables) for call in calls}
@@ -72,8 +70,7 @@ def _autocast_calls(*expressions: ast.AST) -> Iterator[ast.Call]:
             yield node
 
 
-def _decorators_of(function: Any) -> Iterator[ast.Call]:
-    code = function.__code__
+def _decorators_of(code: CodeType) -> Iterator[ast.Call]:
     for node in _nodes(linecache.getlines(code.co_filename)):
         # A decorated function's first line is that of its first decorator.
         decorators = getattr(node, "decorator_list", None)
@@ -96,7 +93,7 @@ def _assigned_to_what_is_entered(frame: FrameType) -> Iterator[ast.Call]:
                 yield from _autocast_calls(node.value)
 
 
-def _enabled(call: ast.Call, position: int, variables: dict[str, Any]) -> bool | None:
+def _enabled(call: ast.Call, position: int, variables: dict[str, object]) -> bool | None:
     """Return the call's `enabled` argument, or None if that is more than a constant or a global."""
     keywords = {keyword.arg: keyword.value for keyword in call.keywords}
     if None in keywords or any(isinstance(argument, ast.Starred) for argument in call.args):
@@ -107,5 +104,5 @@ def _enabled(call: ast.Call, position: int, variables: dict[str, Any]) -> bool |
         case ast.Constant(value=value):
             return bool(value)
         case ast.Name(id=name) if isinstance(variables.get(name), bool):
-            return variables[name]
+            return bool(variables[name])
     return None

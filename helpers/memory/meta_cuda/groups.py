@@ -7,11 +7,10 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch._ops import OpOverload
 
 from helpers.emulation.stores import StoreForOneRank
-from helpers.memory.meta_cuda.shapes import tensor_arguments
 from helpers.memory.meta_cuda.values import Values
+from helpers.memory.tracking import Operation, tensors_among
 
 
 @contextmanager
@@ -50,14 +49,15 @@ def pretend_process_group(world_size: int, rank: int = 0) -> Iterator[None]:
         yield
 
 
-def skip_collective(op: OpOverload, args: Any, values: Values) -> Any:
+def skip_collective(call: Operation, values: Values) -> object:
     """Answer for a collective on meta tensors. It writes only into tensors that exist already."""
-    if op.overloadpacket.__name__ in ("allgather_", "_allgather_base_"):
+    if call.name in ("allgather_", "_allgather_base_"):
         # Every rank is taken to send what this one does. Code often gathers sizes, and reads them.
-        mine = tensor_arguments([args[1]])[0]
-        for output in tensor_arguments([args[0]]):
+        mine = tensors_among(call.args[1])[0]
+        for output in tensors_among(call.args[0]):
             copies = output.numel() // max(mine.numel(), 1)
             rows = output.view(copies, *mine.shape) if copies > 1 else output
-            values.record(torch.ops.aten.copy_.default, (rows, mine), {}, rows)
+            values.record(Operation(torch.ops.aten.copy_.default, (rows, mine), {}), rows)
     work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
-    return [None, work, (args[0], work)][len(op._schema.returns)]
+    # A collective returns nothing, or its `Work`, or its outputs and its `Work`.
+    return [None, work, (call.args[0], work)][len(call.op._schema.returns)]

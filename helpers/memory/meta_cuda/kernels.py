@@ -1,7 +1,5 @@
 """The kernels that PyTorch chooses only on CUDA, where that choice changes what a step holds."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -14,7 +12,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from helpers.memory.meta_cuda import recurrent
 from helpers.memory.meta_cuda.attention import attention
-from helpers.usercode.patching import Patches
+from helpers.memory.meta_cuda.notes import Notes
+from helpers.usercode.patching import Patches, Stock
 
 aten = torch.ops.aten
 
@@ -22,47 +21,38 @@ NOT_COMPILED = (
     "Not followed: torch.compile. This is the figure for eager mode, and compiled code can need "
     "less or more"
 )
-OPTIMIZER_DEVICE_LISTS = (
-    "_get_foreach_kernels_supported_devices",
-    "_get_fused_kernels_supported_devices",
-)
 
 
-@contextmanager
-def cuda_kernels(capability: tuple[int, int], note: Callable[[str, str], None]) -> Iterator[None]:
-    """Inside this block, meta tensors take the paths that CUDA tensors would.
+def use_cuda_kernels(patches: Patches, capability: tuple[int, int], notes: Notes) -> None:
+    """Make meta tensors take the paths that CUDA tensors would.
 
     These operators choose a path by the device, before autograd records anything. So they are
-    replaced at autograd's level, and only for meta tensors. `note(topic, sentence)` hears of
-    estimates.
+    replaced at autograd's level, and only for meta tensors.
     """
-    kernels: dict[str, Callable[..., Any]] = {
+    kernels: dict[str, Stock] = {
         "dropout": _dropout,
-        "scaled_dot_product_attention": partial(attention, capability, note),
+        "scaled_dot_product_attention": partial(attention, capability, notes),
         "rms_norm": _rms_norm,
-        "lstm_cell": partial(recurrent.cell, "lstm"),
-        "gru_cell": partial(recurrent.cell, "gru"),
+        "lstm_cell": recurrent.lstm_cell,
+        "gru_cell": recurrent.gru_cell,
     }
-    estimated = partial(note, "RNN", recurrent.ESTIMATE)
     for kind in recurrent.GATES:
-        kernels[f"{kind}.input"] = partial(recurrent.padded_layer, estimated, kind)
-        kernels[f"{kind}.data"] = partial(recurrent.packed_layer, estimated, kind)
-    with Patches() as stack:
-        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
-        for name, kernel in kernels.items():
-            library.impl(name, kernel, "AutogradMeta")
-        optimizers = import_module("torch.optim.optimizer")
-        for name in OPTIMIZER_DEVICE_LISTS:
-            stack.set(optimizers, name, lambda: ["meta"])
-        stack.set(nn.SyncBatchNorm, "forward", _sync_batch_norm)
-        # Each compiled function asks this for its compiler when it is called. None means eager.
-        stack.set(eval_frame, "_callback_from_stance", partial(_stay_eager, note))
-        yield
+        kernels[f"{kind}.input"] = partial(recurrent.padded_layer, notes, kind)
+        kernels[f"{kind}.data"] = partial(recurrent.packed_layer, notes, kind)
+    library = patches.enter_context(torch.library._scoped_library("aten", "IMPL"))
+    for name, kernel in kernels.items():
+        library.impl(name, kernel, "AutogradMeta")
+    optimizers = import_module("torch.optim.optimizer")
+    for kind in ("foreach", "fused"):  # An optimizer asks which devices have these kernels.
+        patches.set(optimizers, f"_get_{kind}_kernels_supported_devices", lambda: ["meta"])
+    patches.set(nn.SyncBatchNorm, "forward", _sync_batch_norm)
+    # Each compiled function asks this for its compiler when it is called. None means eager.
+    patches.set(eval_frame, "_callback_from_stance", partial(_stay_eager, notes))
 
 
-def _stay_eager(note: Callable[[str, str], None], compiler: Any) -> None:
+def _stay_eager(notes: Notes, compiler: object) -> None:
     if compiler:
-        note("compiled", NOT_COMPILED)
+        notes.add(NOT_COMPILED)
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:

@@ -1,129 +1,116 @@
 """Running one operator of a traced step: on shapes if they are enough, and otherwise on values."""
 
 from collections.abc import Callable
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
-from torch._ops import OpOverload
+from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_map_only
 
-from helpers.memory.meta_cuda import groups
-from helpers.memory.meta_cuda.cuda_rules import CUDA_RULES
-from helpers.memory.meta_cuda.shapes import (
-    PredictionError,
-    run_on_shapes,
-    tensor_arguments,
-    without_data,
-)
-from helpers.memory.meta_cuda.step_lines import current_line
+from helpers.memory.meta_cuda.groups import skip_collective
+from helpers.memory.meta_cuda.notes import Notes, PredictionError, current_line
+from helpers.memory.meta_cuda.shape_rules import run_on_shapes
+from helpers.memory.meta_cuda.shapes import without_data
 from helpers.memory.meta_cuda.values import Uncertainty, Values, run_on_cpu
+from helpers.memory.tracking import Operation, tensors_among
 
-aten = torch.ops.aten
 _NEEDS_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}  # type: ignore[attr-defined]
 _NO_BATCH = Uncertainty.NO_FLOATS | Uncertainty.NO_INTEGERS
 
 
 class Runner:
-    """Runs each operator of a traced step. The `Tracker` passes them here.
+    """Runs each operator of a traced step. The `Tracer` passes them here.
 
     A tensor with data that meets meta tensors, such as a loss's class weights, is taken to be on
     the GPU, and is reported to `on_upload`.
 
     Attributes:
         in_optimizer: An optimizer reads values, but its shapes never depend on them.
-        stand_in: What the step is told when it reads an integer that cannot be computed.
-        unread_integers: Each line that did so, with the reason.
-        notes: What was assumed, for the report.
+        stand_in: What the step is told when it reads an integer that cannot be computed. Most such
+            integers only go to a log. A second trace, with another stand-in, shows whether they do.
+        unread_integers: Each line that read one, with the reason.
         used_values: Whether anything but shapes decided what the step allocates.
     """
 
-    def __init__(self, stand_in: int) -> None:
+    def __init__(self, stand_in: int, notes: Notes, on_upload: Callable[[Tensor], None]) -> None:
+        self.stand_in, self._notes, self._on_upload = stand_in, notes, on_upload
         self.values = Values()
         self.in_optimizer = self.used_values = False
-        self.stand_in = stand_in
         self.unread_integers: dict[str, str] = {}
-        self.notes: dict[str, str] = {}  # By topic, so that each is said once.
-        self.on_upload: Callable[[Tensor], None] = lambda _: None
-        self._uploads: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
+        self._uploads = WeakKeyDictionary[UntypedStorage, Tensor]()
 
-    def __call__(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        name = op.overloadpacket.__name__
-        tensors = tensor_arguments((*args, *kwargs.values()))
-        target = kwargs.get("device")
-        on_meta = [tensor.is_meta for tensor in tensors]
+    def run(self, call: Operation) -> object:
+        op, name, args, target = call.op, call.name, call.args, call.kwargs.get("device")
+        on_meta = [tensor.is_meta for tensor in call.tensors]
         if not any(on_meta) and (target is None or target.type != "meta"):
-            return op(*args, **kwargs)
+            return call.run()
         if op.namespace == "c10d":
-            return groups.skip_collective(op, args, self.values)
+            return skip_collective(call, self.values)
         # `EmbeddingBag`'s meta rule fails before it returns its sparse gradient.
-        makes_sparse = name.startswith("_sparse") or (
-            name == "_embedding_bag_backward" and args[10]
-        )
-        if makes_sparse or any(tensor.is_sparse for tensor in tensors):
+        makes_sparse = name == "_embedding_bag_backward" and args[10]
+        if makes_sparse or name.startswith("_sparse") or any(t.is_sparse for t in call.tensors):
             raise _sparse(name)
         if name.startswith(("_fused_", "_foreach_")) and name.endswith("_"):
             return None  # In place, so there is nothing to count.
-        if name == "_local_scalar_dense":
+        if name == "_local_scalar_dense":  # `.item()`
             return 1.0 if self.in_optimizer else self._copy_to_host(args[0]).item()
         if name == "_to_copy" and target is not None and target.type == "cpu":
-            return op(self._copy_to_host(args[0]), **kwargs)
+            return op(self._copy_to_host(args[0]), **call.kwargs)
         if name == "_pack_padded_sequence":  # Its lengths stay on the CPU.
-            self.used_values = True
             return op(args[0], self._read(args[1], "`pack_padded_sequence`"), *args[2:])
         if not all(on_meta) and name not in ("_to_copy", "copy_"):
-            args, kwargs = tree_map_only(Tensor, self._upload, (args, kwargs))
+            call = call.with_tensors(self._upload)
 
         try:
-            result = self._run(op, name, args, kwargs)
+            result = self._run_on_shapes(call)
         except PredictionError:
             raise
         except (RuntimeError, TypeError) as error:
             needs_data = _NEEDS_DATA & set(op.tags) or "meta tensor" in str(error)
             if needs_data or isinstance(error, NotImplementedError) or name == "nms":
-                return self._run_on_values(op, name, args, kwargs)
+                return self._run_on_values(call)
             raise
-        if any(tensor.is_sparse for tensor in tensor_arguments([result])):
+        if any(tensor.is_sparse for tensor in tensors_among(result)):
             raise _sparse(name)
         # A tensor without a recipe gets random values, which will do for gradients.
         if not (op.is_view or self.in_optimizer or name.endswith("_backward")):
-            self.values.record(op, args, kwargs, result)
+            self.values.record(call, result)
         return result
 
-    def _run(self, op: OpOverload, name: str, args: Any, kwargs: Any) -> Any:
+    def _run_on_shapes(self, call: Operation) -> object:
         # For these two only the mask's values matter, not those of the tensor that it selects from.
-        if name == "index" and any(map(_is_mask, args[1])):
-            indices: list[Any] = []
-            for index in args[1]:
-                if _is_mask(index):
+        if call.name == "index" and any(map(_is_mask, call.args[1])):
+            indices = []
+            for index in call.args[1]:
+                if _is_mask(index):  # It stands for one list of positions in each dimension.
                     indices += [self._selection(index, torch.long)] * index.dim()
                 else:
                     indices.append(index)
-            return op(args[0], indices)
-        if name == "masked_select":
-            shape = torch.broadcast_shapes(args[0].shape, args[1].shape)
-            return self._selection(args[1].expand(shape), args[0].dtype)
-        return CUDA_RULES.get(name, run_on_shapes)(op, args, kwargs)
+            return call.op(call.args[0], indices)
+        if call.name == "masked_select":
+            x, mask = call.args[:2]
+            shape = torch.broadcast_shapes(x.shape, mask.shape)
+            return self._selection(mask.expand(shape), x.dtype)
+        return run_on_shapes(call)
 
     def _selection(self, mask: Tensor, dtype: torch.dtype) -> Tensor:
         selected = int(self._read(mask, "indexing with a mask").count_nonzero())
         return torch.empty(selected, dtype=dtype, device="meta")
 
-    def _run_on_values(self, op: OpOverload, name: str, args: Any, kwargs: Any) -> Any:
+    def _run_on_values(self, call: Operation) -> object:
+        """Compute an operator's inputs, run it on the CPU, and bring its results back to meta."""
         uncertainty = Uncertainty.NONE
-        for tensor in tensor_arguments((*args, *kwargs.values())):
+        for tensor in call.tensors:
             uncertainty |= self.values.uncertainty(tensor)
-        is_branch = name in ("equal", "allclose")
-        args, kwargs = tree_map_only(
-            Tensor, lambda tensor: self._read(tensor, f"`{name}`", is_branch), (args, kwargs)
-        )
+        is_branch = call.name in ("equal", "allclose")
+        computed = call.with_tensors(lambda t: self._read(t, f"`{call.name}`", is_branch))
         try:
-            result = run_on_cpu(op, args, kwargs)
+            result = run_on_cpu(computed)
         except NotImplementedError:
             raise PredictionError(
-                f"`{name}` has no rule for shapes alone, and no CPU kernel. Replace it with plain "
-                "PyTorch for the prediction, or give it a rule with `torch.library.register_fake`"
+                f"`{call.name}` has no rule for shapes alone, and no CPU kernel. Replace it with "
+                "plain PyTorch for the prediction, or give it a rule with "
+                "`torch.library.register_fake`"
             ) from None
         return tree_map_only(
             Tensor, lambda t: self.values.adopt(without_data(t), t, uncertainty), result
@@ -135,14 +122,13 @@ class Runner:
         uncertainty = self.values.uncertainty(tensor)
         if is_branch and uncertainty & _NO_BATCH == Uncertainty.NO_INTEGERS:
             uncertainty &= ~Uncertainty.NO_INTEGERS
-            self.note("mask", "Assumed: the batch's masks, which have no values, hold padding")
+            self._notes.add("Assumed: the batch's masks, which have no values, hold padding")
         if uncertainty & ~Uncertainty.RANDOM:
             raise PredictionError(f"{what} needs the data, {_why_unknown(uncertainty)}")
         if uncertainty:
-            self.note(
-                "random",
+            self._notes.add(
                 "Estimate: the step reads values that training decides, "
-                "and random numbers stood in for them",
+                "and random numbers stood in for them"
             )
         return self.values.read(tensor)
 
@@ -168,13 +154,8 @@ class Runner:
                 if values.isfinite().all():
                     self.used_values = True
                     return values
-        self.note("float", "Assumed: a value that was not computed only goes to a log")
+        self._notes.add("Assumed: a value that was not computed only goes to a log")
         return _filled(tensor, 1)
-
-    def note(self, topic: str, sentence: str) -> None:
-        if topic not in self.notes:
-            line = current_line()
-            self.notes[topic] = f"{sentence}, at {line}." if line else f"{sentence}."
 
     def _upload(self, tensor: Tensor) -> Tensor:
         """Return the meta tensor that stands for a real tensor's copy on the GPU."""
@@ -193,7 +174,7 @@ class Runner:
         if storage not in self._uploads:
             whole = tensor.as_strided([storage.nbytes() // tensor.itemsize], [1], 0)
             self._uploads[storage] = without_data(whole.detach())
-            self.on_upload(self._uploads[storage])
+            self._on_upload(self._uploads[storage])
             if whole.numel() <= 2**22:  # A copy, since a reference would keep the storage alive.
                 self.values.adopt(self._uploads[storage], whole.clone())
         flat = self._uploads[storage].view(tensor.dtype)

@@ -14,15 +14,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntFlag
 from functools import cache
-from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
-from helpers.memory.meta_cuda.shapes import tensor_arguments
+from helpers.memory.meta_cuda.shapes import without_data
+from helpers.memory.tracking import Operation, tensors_among
 
 # Costs are in multiply-adds, along the longest chain of recipes. Any other operator counts ten
 # for each element. A laptop takes about a tenth of a second for the first limit.
@@ -43,11 +43,12 @@ class Uncertainty(IntFlag):
     TOO_LARGE = 8
 
 
-class _View(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _View:
     """A tensor, as a window on one of a recipe's results. It does not keep the tensor alive."""
 
-    recipe: "_Recipe"
-    index_: int
+    recipe: "_Recipe | None"  # None if the values do not matter.
+    index: int  # Which of its results.
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
@@ -63,19 +64,29 @@ class _View(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class _Recipe:
-    """How to fill some storages: by calling `op`, or with `fill(window)` if there is none."""
+    """How to fill some storages: with `fill(window)`, or else by repeating a `call`."""
 
     uncertainty: Uncertainty
     cost: int = 0
     fill: Callable[[Tensor], object] | None = None
-    op: Any = None
-    arguments: Any = None  # (args, kwargs), with a `_View` for each meta tensor.
-    inputs: list[_View] = field(default_factory=list)
-    outputs: list[tuple[int | None, _View]] = field(default_factory=list)
+    call: "_Call | None" = None
+    outputs: list[_View] = field(default_factory=list)  # New tensors, then those written in place.
     cached: list[Tensor] | None = None
 
+    @property
+    def needs(self) -> list["_Recipe"]:
+        return [view.recipe for view in self.call.inputs if view.recipe] if self.call else []
 
-_NOTHING = _Recipe(Uncertainty.NONE)
+
+@dataclass(slots=True)
+class _Call:
+    """An operator's call, with a `_View` in place of each meta tensor."""
+
+    op: OpOverload
+    args: object
+    kwargs: dict[str, object]
+    inputs: list[_View]
+    written: list[_View]  # The inputs that it changes in place.
 
 
 class Values:
@@ -85,7 +96,7 @@ class Values:
     """
 
     def __init__(self) -> None:
-        self._latest: WeakKeyDictionary[Any, tuple[_Recipe, int]] = WeakKeyDictionary()
+        self._latest = WeakKeyDictionary[UntypedStorage, tuple[_Recipe, int]]()
 
     def adopt(
         self, meta: Tensor, real: Tensor, uncertainty: Uncertainty = Uncertainty.NONE
@@ -94,7 +105,9 @@ class Values:
         source = real.detach()
         return self._fill(meta, uncertainty, lambda window: window.copy_(source))
 
-    def adopt_input(self, meta: Tensor, given: Tensor) -> Tensor:
+    def copy_input(self, given: Tensor) -> Tensor:
+        """Copy a batch's tensor to meta, with its values, or made-up ones if it has none."""
+        meta = without_data(given)
         if not given.is_meta:
             return self.adopt(meta, given)
         if given.is_floating_point() or given.is_complex():
@@ -105,71 +118,77 @@ class Values:
         return self._fill(meta, Uncertainty.NONE, lambda window: window.fill_(value))
 
     def uncertainty(self, tensor: Tensor) -> Uncertainty:
-        return self._view(tensor).recipe.uncertainty if tensor.is_meta else Uncertainty.NONE
+        return self._source(tensor)[0].uncertainty if tensor.is_meta else Uncertainty.NONE
 
     def is_instant(self, tensor: Tensor) -> bool:
         """Whether the exact values are known, and take only milliseconds to compute."""
-        recipe = self._view(tensor).recipe
+        recipe, _ = self._source(tensor)
         return not recipe.uncertainty and recipe.cost <= _COMPUTED_LAYERS // 10
 
-    def record(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
-        """Note how `op` made its results, and what it wrote in place."""
-        name = op.overloadpacket.__name__
-        tensors = tensor_arguments((*args, *kwargs.values()))
-        storages = [tensor.untyped_storage() for tensor in tensors]
-        # Each output is (its place among the arguments, if it is written in place; the tensor).
-        outputs: list[tuple[int | None, Tensor]] = [
-            (None, tensor)
-            for tensor in tensor_arguments([result])
+    def record(self, call: Operation, result: object) -> None:
+        """Note how a call made its results, and what it wrote in place."""
+        storages = [tensor.untyped_storage() for tensor in call.tensors]
+        made = [
+            tensor
+            for tensor in tensors_among(result)
             if tensor.is_meta and not any(tensor.untyped_storage() is s for s in storages)
         ]
-        for position, keyword in _written_arguments(op):
-            given = args[position] if position < len(args) else kwargs.get(keyword)
-            for written in tensor_arguments([given]):
-                outputs.append((next(i for i, t in enumerate(tensors) if t is written), written))
-        if not outputs:
+        written = [tensor for tensor in _written_by(call) if tensor.is_meta]
+        if not (outputs := made + written):
             return
 
-        views = {id(tensor): self._view(tensor) for tensor in tensors if tensor.is_meta}
-        if tensors and id(tensors[0]) in views and _ignores_first_argument(name, tensors[0]):
-            views[id(tensors[0])] = views[id(tensors[0])]._replace(recipe=_NOTHING)
-        recipe = _plan(op, name, args, outputs[0][1], list(views.values()))
-        if recipe.op is not None:
-            recipe.arguments = (
-                _tensors_to_views(args, views),
-                {k: _tensors_to_views(v, views) for k, v in kwargs.items()},
+        views = {id(t): _view_of(t, *self._source(t)) for t in call.tensors if t.is_meta}
+        if call.tensors and call.tensors[0].is_meta and _ignores_first_argument(call):
+            views[id(call.tensors[0])].recipe = None
+        recipe = _plan(call, outputs[0], [view.recipe for view in views.values() if view.recipe])
+        if recipe.fill is None:
+            recipe.call = _Call(
+                call.op,
+                _tensors_to_views(call.args, views),
+                {name: _tensors_to_views(value, views) for name, value in call.kwargs.items()},
+                inputs=list(views.values()),
+                written=[views[id(tensor)] for tensor in written],
             )
-        for index, (place, tensor) in enumerate(outputs):
-            recipe.outputs.append((place, _view_of(tensor, _NOTHING, index)))
-            self._latest[tensor.untyped_storage()] = recipe, index
+        self._set_outputs(recipe, outputs)
 
     def read(self, tensor: Tensor) -> Tensor:
         """Compute a tensor's values. Check `uncertainty` first: this has no limit on size."""
         if not tensor.is_meta:
             return tensor
-        view = self._view(tensor)
-        return view.window(_compute(view.recipe)[view.index_]).clone()
+        recipe, index = self._source(tensor)
+        return _view_of(tensor).window(_compute(recipe)[index]).clone()
 
-    def _view(self, tensor: Tensor) -> _View:
+    def _source(self, tensor: Tensor) -> tuple[_Recipe, int]:
+        """Return the recipe that last wrote to a tensor's storage, and which result that was."""
         storage = tensor.untyped_storage()
         if storage not in self._latest:  # A weight that was made on meta, for example.
-            whole = tensor.dim() <= 1 and tensor.is_floating_point()  # A scale, or a variance.
-            self._fill(tensor, Uncertainty.RANDOM, _fill_with_ones if whole else _fill_randomly)
-        return _view_of(tensor, *self._latest[storage])
+            is_scale = tensor.dim() <= 1 and tensor.is_floating_point()  # Or a variance.
+            self._fill(tensor, Uncertainty.RANDOM, _fill_with_ones if is_scale else _fill_randomly)
+        return self._latest[storage]
 
     def _fill(
         self, meta: Tensor, uncertainty: Uncertainty, fill: Callable[[Tensor], object]
     ) -> Tensor:
         if meta.numel() > _MOST_ELEMENTS:
             uncertainty |= Uncertainty.TOO_LARGE
-        recipe = _Recipe(uncertainty, fill=fill, outputs=[(None, _view_of(meta, _NOTHING, 0))])
-        self._latest[meta.untyped_storage()] = recipe, 0
+        self._set_outputs(_Recipe(uncertainty, fill=fill), [meta])
         return meta
 
+    def _set_outputs(self, recipe: _Recipe, outputs: list[Tensor]) -> None:
+        for index, tensor in enumerate(outputs):
+            recipe.outputs.append(_view_of(tensor))
+            self._latest[tensor.untyped_storage()] = recipe, index
 
-def _view_of(tensor: Tensor, recipe: _Recipe, index: int) -> _View:
+
+def _view_of(tensor: Tensor, recipe: _Recipe | None = None, index: int = 0) -> _View:
     layout = tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype
     return _View(recipe, index, *layout, tensor.untyped_storage().nbytes())
+
+
+def _written_by(call: Operation) -> Iterator[Tensor]:
+    for position, name in _written_arguments(call.op):
+        given = call.args[position] if position < len(call.args) else call.kwargs.get(name)
+        yield from tensors_among(given)
 
 
 @cache
@@ -178,13 +197,14 @@ def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
     return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
 
 
-def _ignores_first_argument(name: str, first: Tensor) -> bool:
-    if name in ("fill_", "zero_", "copy_"):
-        return first.nbytes == first.untyped_storage().nbytes()
-    return name.startswith("new_") or name.endswith("_like")
+def _ignores_first_argument(call: Operation) -> bool:
+    if call.name in ("fill_", "zero_", "copy_"):
+        return call.tensors[0].nbytes == call.tensors[0].untyped_storage().nbytes()
+    return call.name.startswith("new_") or call.name.endswith("_like")
 
 
-def _tensors_to_views(value: Any, views: dict[int, _View]) -> Any:
+def _tensors_to_views(value: object, views: dict[int, _View]) -> object:
+    """Replace each meta tensor, which a recipe would otherwise keep alive, and so on the GPU."""
     if isinstance(value, Tensor):
         return views[id(value)] if value.is_meta else value.detach()
     if isinstance(value, list | tuple):
@@ -192,36 +212,37 @@ def _tensors_to_views(value: Any, views: dict[int, _View]) -> Any:
     return value
 
 
-def _plan(op: OpOverload, name: str, args: Any, output: Tensor, inputs: list[_View]) -> _Recipe:
+def _plan(call: Operation, output: Tensor, inputs: list[_Recipe]) -> _Recipe:
     """Decide whether an operator will be computed, or random numbers will stand in for it.
 
     This depends on shapes alone, so a checkpointed block decides the same when it runs again.
     """
-    uncertainty, cost, elements = 0, 0, output.numel()
-    for view in inputs:
-        uncertainty, cost = uncertainty | int(view.recipe.uncertainty), max(cost, view.recipe.cost)
-    if name in _PRODUCTS or name in ("convolution", "embedding"):
-        if name == "embedding":
-            cost += args[0].numel()
-        elif name == "convolution":
-            cost += elements * math.prod(args[1].shape[1:])
-        else:
-            cost += elements * args[_PRODUCTS[name]].size(-1)
-        skip = cost > _COMPUTED_LAYERS or bool(
-            uncertainty & (Uncertainty.RANDOM | Uncertainty.TOO_LARGE)
-        )
+    uncertainty, cost, elements = 0, 0, output.numel()  # Plain integers are faster than flags.
+    for recipe in inputs:
+        uncertainty, cost = uncertainty | int(recipe.uncertainty), max(cost, recipe.cost)
+    if (layer_cost := _cost_of_layer(call, elements)) is not None:
+        cost += layer_cost
+        has_no_use = uncertainty & (Uncertainty.RANDOM | Uncertainty.TOO_LARGE)
+        skip = cost > _COMPUTED_LAYERS or bool(has_no_use)
     else:
         cost += 10 * elements
-        skip = _is_never_computed(name)
+        skip = _is_never_computed(call.name)
     if skip:
         uncertainty, cost = uncertainty & Uncertainty.NO_FLOATS | Uncertainty.RANDOM, 10 * elements
-    elif torch.Tag.nondeterministic_seeded in op.tags:
+    elif torch.Tag.nondeterministic_seeded in call.op.tags:
         uncertainty |= Uncertainty.RANDOM
     if elements > _MOST_ELEMENTS or cost > _MOST_COST:
         uncertainty |= Uncertainty.TOO_LARGE
-    if skip:
-        return _Recipe(Uncertainty(uncertainty), cost, _fill_randomly)
-    return _Recipe(Uncertainty(uncertainty), cost, op=op, inputs=inputs)
+    return _Recipe(Uncertainty(uncertainty), cost, _fill_randomly if skip else None)
+
+
+def _cost_of_layer(call: Operation, elements: int) -> int | None:
+    """Return the cost of a product, a convolution or an embedding, and None for anything else."""
+    if call.name in _PRODUCTS:
+        return elements * call.args[_PRODUCTS[call.name]].size(-1)
+    if call.name == "convolution":
+        return elements * math.prod(call.args[1].shape[1:])
+    return call.args[0].numel() if call.name == "embedding" else None
 
 
 @cache
@@ -250,24 +271,23 @@ def _fill_as_padded_mask(window: Tensor) -> None:
 
 def _compute(target: _Recipe) -> list[Tensor]:
     """Run the recipes that `target` needs, and drop each large result after its last use."""
-    order, uses = _in_order(target)
+    order = _in_order(target)
+    uses = Counter(needed for recipe in order for needed in recipe.needs)
     done: dict[_Recipe, list[Tensor]] = {}
     for recipe in order:
         done[recipe] = recipe.cached or _run(recipe, done)
-        if recipe.cached is None:
-            for view in recipe.inputs:
-                uses[view.recipe] -= 1
-                if not uses[view.recipe]:
-                    done.pop(view.recipe, None)
-            if sum(flat.nbytes for flat in done[recipe]) <= _CACHED_BYTES:
-                recipe.cached, recipe.inputs, recipe.arguments = done[recipe], [], None
+        for needed in recipe.needs:
+            uses[needed] -= 1
+            if not uses[needed]:
+                del done[needed]
+        if sum(flat.nbytes for flat in done[recipe]) <= _CACHED_BYTES:
+            recipe.cached, recipe.call = done[recipe], None
     return done[target]
 
 
-def _in_order(target: _Recipe) -> tuple[list[_Recipe], Counter[_Recipe]]:
+def _in_order(target: _Recipe) -> list[_Recipe]:
     """Sort recipes so that inputs come first. A loop, since chains pass the recursion limit."""
-    order, seen, stack = [], {_NOTHING}, [(target, False)]
-    uses: Counter[_Recipe] = Counter()
+    order, seen, stack = [], set(), [(target, False)]
     while stack:
         recipe, inputs_are_listed = stack.pop()
         if inputs_are_listed:
@@ -275,56 +295,44 @@ def _in_order(target: _Recipe) -> tuple[list[_Recipe], Counter[_Recipe]]:
         elif recipe not in seen:
             seen.add(recipe)
             stack.append((recipe, True))
-            stack += [(view.recipe, False) for view in recipe.inputs]
-            uses.update(view.recipe for view in recipe.inputs)
-    return order, uses
+            stack += [(needed, False) for needed in recipe.needs]
+    return order
 
 
 def _run(recipe: _Recipe, done: dict[_Recipe, list[Tensor]]) -> list[Tensor]:
-    flats = [view.blank() for _, view in recipe.outputs]
-    windows = [view.window(flat) for (_, view), flat in zip(recipe.outputs, flats, strict=True)]
-    with _seeded(f"{recipe.op} {windows[0].shape}"):
-        if recipe.fill is not None:
+    """Follow one recipe, and return the whole storage of each result, as a flat tensor."""
+    call, flats = recipe.call, [view.blank() for view in recipe.outputs]
+    windows = [view.window(flat) for view, flat in zip(recipe.outputs, flats, strict=True)]
+    with _seeded(f"{call and call.op} {windows[0].shape}"):
+        if call is None:
+            assert recipe.fill
             for window in windows:
                 recipe.fill(window)
             return flats
-
-        written = {place: i for i, (place, _) in enumerate(recipe.outputs) if place is not None}
-        places = iter(range(2**31))
-
-        def views_to_tensors(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                next(places)
-            elif isinstance(value, _View):
-                known = value.recipe is not _NOTHING
-                flat = done[value.recipe][value.index_] if known else value.blank()
-                if (place := next(places)) in written:  # Earlier readers keep the old values.
-                    flat = flats[written[place]] = flat.clone()
-                return value.window(flat)
-            elif isinstance(value, list):
-                return [views_to_tensors(item) for item in value]
-            return value
-
-        args, kwargs = views_to_tensors(recipe.arguments[0]), recipe.arguments[1]
-        kwargs = {keyword: views_to_tensors(value) for keyword, value in kwargs.items()}
-        results = tensor_arguments([run_on_cpu(recipe.op, args, kwargs)])
-    for (place, _), window, result in zip(recipe.outputs, windows, results, strict=False):
-        if place is None and window.shape == result.shape:  # CPU kernels omit some statistics.
+        inputs = {v: done[v.recipe][v.index] if v.recipe else v.blank() for v in call.inputs}
+        for view in call.written:  # Earlier readers keep the old values.
+            inputs[view] = inputs[view].clone()
+        arguments = tree_map_only(_View, lambda v: v.window(inputs[v]), (call.args, call.kwargs))
+        results = tensors_among(run_on_cpu(Operation(call.op, *arguments)))
+    made = len(flats) - len(call.written)
+    for window, result in zip(windows[:made], results, strict=False):
+        if window.shape == result.shape:  # CPU kernels omit some statistics.
             window.copy_(result)
-    return flats
+    return flats[:made] + [inputs[view] for view in call.written]
 
 
-def run_on_cpu(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """Call `op` on real tensors, with halves widened, since many CPU kernels lack them."""
+def run_on_cpu(call: Operation) -> object:
+    """Run a call on real tensors, with halves widened, since many CPU kernels lack them."""
+    args, kwargs = call.args, dict(call.kwargs)
     if "device" in kwargs:
-        kwargs = {**kwargs, "device": torch.device("cpu")}
+        kwargs["device"] = torch.device("cpu")
     if "generator" in kwargs:  # The user's own must not move.
-        kwargs = {**kwargs, "generator": None}
-    if op.overloadpacket.__name__ in ("_softmax", "_log_softmax"):
+        kwargs["generator"] = None
+    if call.name in ("_softmax", "_log_softmax"):
         args = [*args[:2], False]  # Only CUDA widens inside the kernel.
-    if not op._schema.is_mutable:
+    if not call.op._schema.is_mutable:
         args = tree_map_only(Tensor, lambda t: t.float() if t.dtype in _HALVES else t, args)
-    return op(*args, **kwargs)
+    return call.op(*args, **kwargs)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from helpers.memory.gpus import GPU, GPUS, find_gpu
-from helpers.memory.meta_cuda.shapes import PredictionError
+from helpers.memory.meta_cuda.notes import PredictionError
 from helpers.memory.prediction import evaluate
 from helpers.memory.remedies import Remedy, Settings, find_remedies, with_effect
 from helpers.memory.report import Prediction
@@ -98,7 +98,7 @@ def predict_script(
         )
     job = Job([path, *map(str, args)], known, devices, module, as_torchrun=devices > 1)
     with ScriptProcess(job, on_progress) as process:
-        return _Predictor(process).conclude()
+        return _Predictor(process).report()
 
 
 class _Predictor:
@@ -111,6 +111,7 @@ class _Predictor:
         self.largest_batch = cache(self._find_largest_batch)
 
     def _trace_as_written(self) -> Traced:
+        """Trace the script, and again with `torchrun`'s variables if it fails for lack of them."""
         process = self._process
         try:
             own = process.trace(Variant())
@@ -128,6 +129,7 @@ class _Predictor:
         return own
 
     def _trace(self, step: TrainingStep, batch_size: int | None) -> Trace:
+        """Trace the variant in which the script has these settings."""
         own = self._own
         variant = Variant(
             None if batch_size == own.batch_size else batch_size,
@@ -157,7 +159,7 @@ class _Predictor:
             sizes.assume_line(own // step.chunks)
         return sizes.largest_batch()
 
-    def conclude(self) -> ScriptPrediction:
+    def report(self) -> ScriptPrediction:
         own, largest, remedies = self._own, None, []
         prediction = evaluate(own.trace, self._gpu)
         notes = prediction.notes

@@ -5,7 +5,7 @@ The stock class tells storages apart by their addresses, and meta tensors have n
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -15,17 +15,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.optim import Optimizer
 
-from helpers.memory.meta_cuda.shapes import PredictionError
-from helpers.usercode.patching import Patches
+from helpers.memory.meta_cuda.notes import Notes, PredictionError
+from helpers.usercode.patching import Patches, Stock
 
-NOTE = "Estimate: FullyShardedDataParallel is traced as fully_shard, with the same units and types"
+_NOTE = "Estimate: FullyShardedDataParallel is traced as fully_shard, with the same units and types"
 
 
-def follow_as_fully_shard(
-    patches: Patches, note: Callable[[str, str], None], optimizers: list[Optimizer]
-) -> None:
-    def wrap(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        note("FSDP", NOTE)
+def follow_as_fully_shard(patches: Patches, notes: Notes, optimizers: list[Optimizer]) -> None:
+    """Make the class's constructor shard its module, and its methods pass on to that module."""
+
+    def wrap(stock: Stock, *args: object, **kwargs: object) -> None:
+        notes.add(_NOTE)
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         nn.Module.__init__(wrapper := given["self"])
         before = list(given["module"].parameters())
@@ -38,16 +38,14 @@ def follow_as_fully_shard(
     patches.wrap(FSDP, "__init__", wrap)
     patches.set(FSDP, "forward", lambda self, *a, **k: self.module(*a, **k))
     patches.set(FSDP, "no_sync", contextlib.contextmanager(_no_sync))
-    patches.set(
-        FSDP,
-        "clip_grad_norm_",
-        lambda self, *a, **k: nn.utils.clip_grad_norm_(self.parameters(), *a, **k),
-    )
+    clip = nn.utils.clip_grad_norm_
+    patches.set(FSDP, "clip_grad_norm_", lambda self, *a, **k: clip(self.parameters(), *a, **k))
     for name in ("apply", "named_parameters", "named_buffers"):
         patches.set(FSDP, name, getattr(nn.Module, name))
 
 
 def _shard(module: nn.Module, given: dict[str, Any]) -> nn.Module:
+    """Call `fully_shard` as the arguments that were `given` to the older class ask."""
     kind = getattr(given.get("sharding_strategy"), "name", "FULL_SHARD")
     offloads = getattr(given.get("cpu_offload"), "offload_params", False)
     ignores = given.get("ignored_modules") or given.get("ignored_states")

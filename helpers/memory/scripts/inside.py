@@ -8,7 +8,6 @@ import runpy
 import sys
 import traceback
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -17,24 +16,22 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 from wrapt import register_post_import_hook
 
-from helpers.emulation.cuda_answers import NeedsRealGPU
+from helpers.emulation.cuda_answers import NeedsRealGPU, PretendGPU, pretend_answers
 from helpers.guards import kernel
 from helpers.guards.guarding import describe_skipped, explain_error, guard_process
 from helpers.memory.batches import resizer
-from helpers.memory.loops import USER_STEPS, follow_optimizer
-from helpers.memory.meta_cuda.casts import cuda_casts
-from helpers.memory.meta_cuda.kernels import cuda_kernels
-from helpers.memory.meta_cuda.meta_as_cuda import describe_gpus, meta_as_cuda
-from helpers.memory.meta_cuda.operators import Runner
-from helpers.memory.meta_cuda.shapes import PredictionError, tensors_in
-from helpers.memory.meta_cuda.step_lines import describe_lines
+from helpers.memory.loops import USER_STEPS
+from helpers.memory.meta_cuda.casts import cast_as_cuda
+from helpers.memory.meta_cuda.kernels import use_cuda_kernels
+from helpers.memory.meta_cuda.notes import PredictionError, line_of
+from helpers.memory.meta_cuda.shapes import list_tensors
+from helpers.memory.meta_cuda.tracer import Tracer
 from helpers.memory.replay import STEADY_STEP
 from helpers.memory.scripts import loaders, summary
 from helpers.memory.scripts.devices import ScriptDevices
@@ -43,19 +40,16 @@ from helpers.memory.scripts.process import FORKS, Job, Traced, Variant
 from helpers.memory.scripts.weights import load_only_shapes
 from helpers.memory.scripts.wrappers import Wrappers
 from helpers.memory.step import TrainingStep
-from helpers.memory.strategies import Strategy
-from helpers.memory.strategies.base import StepOptions
-from helpers.memory.tensors import Tracker
-from helpers.memory.tracing import Trace, name_optimizers
-from helpers.memory.workspaces import WATCHED
+from helpers.memory.tracing import Trace
+from helpers.memory.tracking import is_in_backward
 from helpers.usercode import launchers
-from helpers.usercode.patching import Patches
+from helpers.usercode.patching import Patches, Stock
 
-Stock = Callable[..., Any]
 _MOST_BACKWARDS_IN_A_STEP = 1024
 
 
 def main() -> NoReturn:
+    # Our messages take the process's input and output. The script reads nothing, and prints to 2.
     requests, replies = io.FileIO(os.dup(0)), open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -70,46 +64,47 @@ def main() -> NoReturn:
 
 
 class TracedScript:
-    """Follows the script to its first batch, and from there through the steps of a variant."""
+    """Follows the script to its first batch, and from there through the steps of a variant.
+
+    The script is in control. We step in where it makes an optimizer, reads a DataLoader, calls a
+    module, or calls `backward`. The first of the last three that has gradients begins the training.
+    """
 
     def __init__(
-        self, job: Job, scratch: Path, receive: Callable[[], Variant], send: Callable[[Any], None]
+        self,
+        job: Job,
+        scratch: Path,
+        receive: Callable[[], Variant],
+        send: Callable[[object], None],
     ) -> None:
         self._job, self._receive, self._send = job, receive, send
         self._guard = guard_process(scratch, kernel.has_landlock())
-        self._runner, self._tracker = Runner(stand_in=1), Tracker(meta=True, watched=WATCHED)
-        self._tracker.run = self._run_operator
-        self._runner.on_upload = partial(self._tracker.count, kind="inputs")
-        self._mode = ScriptDevices(self._runner, self._tracker)
-        self._wrappers, self._patches = Wrappers(self._tracker, job.devices), Patches()
-        self._first_variant = receive()
-        self._variant: Variant | None = None  # Until training begins.
+        self._tracer, self._patches, self._seen = Tracer(), Patches(), summary.Observed()
+        # Stopping with an exception, as `predict` does, would run the script's `finally` blocks.
+        self._tracer.last_step, self._tracer.stop = USER_STEPS, self._finish
+        self._mode, self._wrappers = (
+            ScriptDevices(self._tracer),
+            Wrappers(self._tracer, job.devices),
+        )
+        self._variant = receive()
+        self._is_training, self._awaits_forward = False, True
         self._validation, self._autocast = loaders.Validation(), ExitStack()
-        self._surveys: dict[DataLoader[Any], loaders.Survey] = {}
-        self._steps = USER_STEPS
+        self._surveys: dict[DataLoader[object], loaders.Survey] = {}
         self._first_event = 0  # What a remedy has replaced lies before it.
-        self._is_after_backward, self._is_in_backward = True, False
-        # What the script has been seen to do.
-        self._optimizers: list[Optimizer] = []
-        self._backwards: Counter[int] = Counter()  # By step.
-        self._amp: torch.dtype | None = None
-        self._recomputes = False
-        self._batch_size: int | None = None
-        self._shapes = ""
-        self._accumulate = self._batches_held = 0  # Set where a framework's accumulation was cut.
+        self._batches_held = 0  # On the GPU, besides those that are traced.
 
     def run(self) -> NoReturn:
         job = self._job
         self._send(f"Running {Path(job.command[0]).name} up to its first batch")
-        self._install()
+        self._pretend_gpus()
+        self._watch_training()
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         sys.argv = list(job.command)
-        sys.path.insert(
-            0, os.getcwd() if job.is_module else str(Path(sys.argv[0]).resolve().parent)
-        )
+        folder = Path.cwd() if job.is_module else Path(sys.argv[0]).resolve().parent
+        sys.path.insert(0, str(folder))
         del sys.modules["helpers"]  # The script may have a module of that name.
         try:
-            with self._tracker:
+            with self._tracer:
                 if job.is_module:
                     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
                 else:
@@ -120,206 +115,195 @@ class TracedScript:
                 self._end(PredictionError(_explain(error)))
         self._finish()
 
-    def _install(self) -> None:
-        patches, gpu, runner = self._patches, self._job.gpu, self._runner
-        patches.enter_context(cuda_casts())
-        patches.enter_context(cuda_kernels(gpu.capability, runner.note))
-        patches.enter_context(meta_as_cuda(self._mode, gpu.capability))
-        describe_gpus(self._job.devices, gpu.capability, patches, gpu.name, gpu.memory)
+    def _pretend_gpus(self) -> None:
+        patches, notes = self._patches, self._tracer.notes
+        gpu, devices = self._job.gpu, self._job.devices
+        cast_as_cuda(patches)
+        use_cuda_kernels(patches, gpu.capability, notes)
+        pretend_answers(devices, patches, PretendGPU(gpu.name, gpu.memory, *gpu.capability))
         self._mode.install(patches)
         self._wrappers.install(patches)
-        follow_as_fully_shard(patches, runner.note, self._optimizers)
-        load_only_shapes(patches, self._mode, runner, self._job.devices, self._send)
+        follow_as_fully_shard(patches, notes, self._seen.optimizers)
+        load_only_shapes(patches, self._tracer, devices, self._send)
         launchers.pass_local_rank(lambda: None, patches)
-        launchers.answer_as_srun(self._job.devices, lambda: None, patches)
+        launchers.answer_as_srun(devices, lambda: None, patches)
         launchers.pretend_terminal(patches)
-        patches.wrap(Optimizer, "__init__", self._make_optimizer)
+
+    def _watch_training(self) -> None:
+        patches = self._patches
+        patches.after(Optimizer, "__init__", self._follow_optimizer)
         patches.wrap(DataLoader, "__iter__", self._iterate)
         patches.wrap(torch.autograd, "backward", self._backward)
         nn.modules.module.register_module_forward_pre_hook(self._before_module)
-        # A framework's accumulation is cut to two batches. All later ones are like the second.
-        for module, owner, method in [
-            ("transformers.trainer", "Trainer", "train"),
-            ("accelerate.accelerator", "Accelerator", "accumulate"),
-            ("lightning.pytorch", "Trainer", "fit"),
-            ("pytorch_lightning", "Trainer", "fit"),
-        ]:
-            register_post_import_hook(partial(self._wrap_framework, owner, method), module)
 
-    def _wrap_framework(self, owner: str, method: str, module: Any) -> None:
-        def cut_accumulation(stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            name = "accumulate_grad_batches" if method == "fit" else "gradient_accumulation_steps"
-            settings = trainer.args if method == "train" else trainer
-            if method == "train":  # That loop keeps nothing from one step to the next.
-                self._steps, settings.save_strategy = STEADY_STEP, "no"
-            if (batches := getattr(settings, name)) > 2:
-                setattr(settings, name, 2)
-                self._accumulate = batches
-                # transformers' Trainer moves all of a step's batches to the GPU first.
-                self._batches_held = batches - 2 if method == "train" else 0
-            return stock(trainer, *args, **kwargs)
-
-        self._patches.wrap(getattr(module, owner), method, cut_accumulation)
-
-    def _make_optimizer(self, stock: Stock, optimizer: Optimizer, *args: Any, **kw: Any) -> None:
-        stock(optimizer, *args, **kw)
-        if not isinstance(optimizer, ZeroRedundancyOptimizer):  # It makes one for its share.
-            self._optimizers.append(optimizer)
-            if (variant := self._first_variant).resize_uploads_from and variant.batch_size:
-                self._mode.before_upload = partial(
-                    _resize, variant.resize_uploads_from, variant.batch_size
-                )
-            follow_optimizer(
-                optimizer, Strategy(StepOptions(), nn.Module(), self._tracker), self._runner
+        def before(module: str, owner: str, method: str, watch: Callable[..., object]) -> None:
+            register_post_import_hook(
+                lambda imported: patches.before(getattr(imported, owner), method, watch), module
             )
 
-    def _iterate(self, _stock: Stock, loader: DataLoader[Any]) -> loaders.Batches:
+        before("transformers.trainer", "Trainer", "train", self._before_trainer)
+        accelerate = partial(self._cut_accumulation, "gradient_accumulation_steps")
+        before("accelerate.accelerator", "Accelerator", "accumulate", accelerate)
+        for name in ("lightning.pytorch", "pytorch_lightning"):
+            before(
+                name, "Trainer", "fit", partial(self._cut_accumulation, "accumulate_grad_batches")
+            )
+
+    def _cut_accumulation(self, name: str, settings: object, /, *_: object, **__: object) -> None:
+        """Cut a library's accumulation to two batches. All later ones are like the second."""
+        if getattr(settings, name) > 2:
+            self._seen.accumulate = getattr(settings, name)
+            setattr(settings, name, 2)
+
+    def _before_trainer(self, trainer: Any, /, *_: object, **__: object) -> None:
+        # transformers' loop keeps nothing from one step to the next, so two steps are enough.
+        self._tracer.last_step, trainer.args.save_strategy = STEADY_STEP, "no"
+        self._cut_accumulation("gradient_accumulation_steps", trainer.args)
+        # It moves all of a step's batches to the GPU first, also those that we have cut.
+        self._batches_held = max(0, self._seen.accumulate - 2)
+
+    def _follow_optimizer(self, optimizer: Optimizer) -> None:
+        if isinstance(optimizer, ZeroRedundancyOptimizer):  # It makes another for its share.
+            return
+        self._seen.optimizers.append(optimizer)
+        self._tracer.follow_optimizer(optimizer)
+        # From here on, what goes to the GPU is data, and no weight.
+        own, size = self._variant.resize_uploads_from, self._variant.batch_size
+        if own and size:
+            self._mode.before_upload = partial(_resize, own, size)
+
+    def _iterate(self, _stock: Stock, loader: DataLoader[object]) -> loaders.Batches:
+        """Stand in for `iter(loader)`: a validation ends early, and training gets our batch."""
         passes_before = self._validation.passes
 
-        def replacement() -> Callable[[], Any] | None:
+        def replacement() -> Callable[[], object] | None:
             if self._validation.passes - passes_before >= loaders.VALIDATION_BATCHES:
                 raise StopIteration
-            if not (self._optimizers and torch.is_grad_enabled()):
+            if not (self._seen.optimizers and torch.is_grad_enabled()):
                 return None
             if loader not in self._surveys:
                 self._surveys[loader] = loaders.survey(loader)
             return partial(self._make_batch, loader)
 
-        return loaders.Batches(loader, replacement, lambda: self._tracker.steps_made)
+        return loaders.Batches(loader, replacement, lambda: self._tracer.steps_made)
 
-    def _make_batch(self, loader: DataLoader[Any]) -> Any:
-        found = self._surveys[loader]
-        variant = self._variant or self._begin_training()
+    def _make_batch(self, loader: DataLoader[object]) -> object:
+        self._begin_training()
         # A second loader, as of unlabelled data, keeps its proportion to the first.
-        own = next(iter(self._surveys.values())).batch_size
-        size = max(1, found.batch_size * (variant.batch_size or own) // own)
+        found, own = self._surveys[loader], next(iter(self._surveys.values())).batch_size
+        size = max(1, found.batch_size * (self._variant.batch_size or own) // own)
         batch = loaders.make_batch(loader, found, size)
-        if not self._shapes and loader.batch_sampler is not None:
-            self._note_batch(size, tensors_in(batch))
-            nbytes = sum(tensor.nbytes for tensor in tensors_in(batch)) * self._batches_held
+        if not self._seen.batch_shapes and loader.batch_sampler is not None:
+            tensors = list_tensors(batch)
+            self._seen.note_batch(size, tensors)
+            nbytes = sum(tensor.nbytes for tensor in tensors) * self._batches_held
             self._held = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
-            self._tracker.count(self._held, "inputs")
+            self._tracer.count(self._held, "inputs")
         return batch
 
-    def _note_batch(self, size: int | None, tensors: list[Tensor]) -> None:
-        self._batch_size = size
-        shapes = dict.fromkeys(" × ".join(map(str, t.shape)) for t in tensors if t.dim())
-        self._shapes = ", ".join(list(shapes)[:3]) or "no tensors"
-
-    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        self._recomputes |= self._is_in_backward
+    def _before_module(self, module: nn.Module, args: tuple[object, ...]) -> None:
+        """Note the settings of a module's call. The first after a backward pass is the model's."""
+        seen = self._seen
+        seen.recomputes |= is_in_backward()
         if torch.is_grad_enabled() and torch.is_autocast_enabled("cuda"):
-            self._amp = torch.get_autocast_dtype("cuda")
-        if not self._is_after_backward or not self._optimizers:
+            seen.amp = torch.get_autocast_dtype("cuda")
+        if not (self._awaits_forward and seen.optimizers):
             return
         if not torch.is_grad_enabled():
-            self._validation.note_pass(module, may_reuse=not self._backwards)
+            self._validation.note_pass(module, may_reuse=not seen.backwards)
             return
-        self._is_after_backward = False
+        self._awaits_forward = False
         self._validation.stop_reusing()
-        variant = self._variant or self._begin_training()
-        if variant.adds_amp:
+        self._begin_training()
+        if self._variant.adds_amp:  # Until the backward pass, so that the loss is inside too.
             self._autocast.enter_context(torch.autocast("cuda", torch.float16))
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor) and leaf.dim()]
-        if not self._shapes and tensors:
-            self._note_batch(len(tensors[0]), tensors)
-            self._runner.notes["batch"] = "Assumed: dimension 0 of the model's input is the batch."
+        if not seen.batch_shapes and tensors:
+            seen.note_batch(len(tensors[0]), tensors)
+            assumed = "Assumed: dimension 0 of the model's input is the batch"
+            self._tracer.notes.add(assumed, names_line=False)
 
-    def _backward(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
-        if self._is_in_backward:  # A reentrant checkpoint calls backward inside backward.
+    def _backward(self, stock: Stock, *args: object, **kwargs: object) -> None:
+        if is_in_backward():  # A reentrant checkpoint calls backward inside backward.
             return stock(*args, **kwargs)
         self._autocast.close()
-        if self._variant is None:  # It has called no module, and no DataLoader.
-            self._begin_training()
-        self._is_in_backward = True
+        self._begin_training()  # It may have called no module, and no DataLoader.
         stock(*args, **kwargs)
-        self._is_in_backward, self._is_after_backward = False, True
-        self._validation.passes = 0
+        self._awaits_forward, self._validation.passes = True, 0
         for strategy in self._wrappers.strategies:
-            strategy.after_backward(True)
-        self._backwards[step := self._tracker.step] += 1
-        if self._backwards[step] > _MOST_BACKWARDS_IN_A_STEP:
+            strategy.after_backward()
+        step, backwards = self._tracer.step, self._seen.backwards
+        backwards[step] += 1
+        if backwards[step] > _MOST_BACKWARDS_IN_A_STEP:
             raise PredictionError("it calls backward again and again, and steps no optimizer")
-        self._send(f"\rstep {step} of {self._steps}, batch {self._backwards[step]}")
+        self._send(f"\rstep {step} of {self._tracer.last_step}, batch {backwards[step]}")
 
-    def _run_operator(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """Run one operator or, after the last step, report the trace and end the process."""
-        # Stopping with an exception would run the script's `finally` blocks.
-        if self._tracker.step > self._steps:
-            self._finish()
-        return self._runner(op, args, kwargs)
-
-    def _begin_training(self) -> Variant:
-        """Start to trace a variant, and return it.
+    def _begin_training(self) -> None:
+        """Start to trace a variant, unless that has begun.
 
         Where forks are safe, each variant runs in a fork, and the parent waits here for the next.
         """
+        if self._is_training:
+            return
+        self._is_training = True
         gc.collect()
-        is_zero = self._wrappers.name == "zero1"
-        self._weights = summary.find_weights(self._tracker, self._optimizers, is_zero)
+        self._seen.find_weights(self._tracer, is_zero=self._wrappers.name == "zero1")
         # As in `predict`, the collector runs only after each optimizer step, which is repeatable.
         gc.freeze()
         gc.disable()
-        self._variant = variant = self._first_variant
         while FORKS and (child := os.fork()):
             if os.waitpid(child, 0)[1]:
                 os._exit(1)
-            self._variant = variant = self._receive()
-        self._send(_describe_variant(variant))
-        self._runner.stand_in = variant.stand_in
+            self._variant = self._receive()
+        variant = self._variant
+        self._send(f"Tracing it {variant}")
+        self._tracer.runner.stand_in = variant.stand_in
         if variant.keeps_gradients:
             for owner in (Optimizer, nn.Module):
                 self._patches.set(owner, "zero_grad", lambda *_, **__: None)
         if variant.sharding:
-            self._wrappers.replace_ddp(variant.sharding, self._optimizers, variant.keeps_gradients)
-            self._first_event = len(self._tracker.usage.events)
-        return variant
+            optimizers = self._seen.optimizers
+            self._wrappers.replace_ddp(variant.sharding, optimizers, variant.keeps_gradients)
+            self._first_event = len(self._tracer.usage.events)
 
     def _finish(self) -> NoReturn:
         """Send the trace and the facts about the script to the caller, and end the process."""
-        tracker, wrappers = self._tracker, self._wrappers
-        steps = {event.step for event in tracker.usage.events if event.phase == "backward"}
-        if not tracker.optimizers or max(steps, default=0) < STEADY_STEP:
-            reason = "the script ended before its second optimizer step on a GPU"
-            if self._backwards and not steps:
-                reason = "the script trains on the CPU: it never moves its model to a GPU"
-            self._end(PredictionError(f"{reason}."))
-        events, calls = summary.cut_trace(tracker, self._first_event, min(max(steps), self._steps))
-        if wrappers.name == "fsdp":
-            events = summary.name_gathered_weights(events)
-
-        devices = wrappers.devices if wrappers.name else 1
-        notes = [*self._runner.notes.values(), *describe_skipped(self._guard)]
+        tracer, seen, strategy = self._tracer, self._seen, self._wrappers.name
+        last_step = tracer.last_backward_step()
+        if seen.backwards and not last_step:
+            reason = "the script trains on the CPU: it never moves its model to a GPU."
+            self._end(PredictionError(reason))
+        if not tracer.optimizers or last_step < STEADY_STEP:
+            reason = "the script ended before its second optimizer step on a GPU."
+            self._end(PredictionError(reason))
+        events, calls = summary.cut_trace(tracer, self._first_event, last_step)
+        leaves_out = ["what the script does after these steps, such as validation"]
+        notes = [*tracer.notes, *describe_skipped(self._guard)]
         notes += [found.note for found in self._surveys.values() if found.note]
+        devices = self._wrappers.devices if strategy else 1
         if devices != self._job.devices:
             notes.append(f"The script trains on {devices} of the {self._job.devices} GPUs.")
-        leaves_out = ["what the script does after these steps, such as validation"]
-        leaves_out += ["nccl's buffers"] * (devices > 1)
-        leaves_out += ["the caches of FSDP's own CUDA streams"] * (wrappers.name == "fsdp")
-        optimizer = name_optimizers(tracker.optimizers)
-        backwards = max(self._backwards.values(), default=1) if len(tracker.optimizers) == 1 else 1
-        accumulate = self._accumulate or backwards
-        step = TrainingStep(
-            strategy=wrappers.name, devices=devices, amp=self._amp, accumulate=accumulate
-        )
-        facts = {
-            "weights": self._weights.description,
-            "optimizer": optimizer,
-            "autocast": str(self._amp or "off").removeprefix("torch."),
-            "checkpointing": "on" if self._recomputes else "off",
-            "strategy": summary.describe_strategy(step, self._job.gpu.name),
-            "batch": summary.describe_batch(step, self._batch_size, self._shapes),
-        }
+        if devices > 1:
+            leaves_out.append("nccl's buffers")
+        if strategy == "fsdp":
+            events = summary.name_gathered_weights(events)
+            leaves_out.append("the caches of FSDP's own CUDA streams")
+
+        # With several optimizers, as in a GAN, more backward passes are no accumulation.
+        backwards = max(seen.backwards.values(), default=1) if len(tracer.optimizers) == 1 else 1
+        accumulate = seen.accumulate or backwards
+        step = TrainingStep(strategy=strategy, devices=devices, amp=seen.amp, accumulate=accumulate)
+        facts = seen.facts(step, tracer.optimizers, self._job.gpu.name)
         self._end(
             Traced(
-                Trace(events, calls, tuple(notes), tuple(leaves_out), False, optimizer),
+                Trace(events, calls, tuple(notes), tuple(leaves_out), facts["optimizer"]),
                 step,
-                self._batch_size,
-                bool(self._surveys),
-                facts,
-                amp_helps=self._weights.are_fp32 and not self._amp and wrappers.name != "fsdp",
-                has_batchnorm=any(norm.training for norm in self._weights.norms),
-                unread_integers=list(self._runner.unread_integers),
+                seen.batch_size,
+                has_loader=bool(self._surveys),
+                facts=facts,
+                amp_helps=seen.weights_are_fp32 and not seen.amp and strategy != "fsdp",
+                has_batchnorm=any(norm.training for norm in seen.norms),
+                unread_integers=list(tracer.runner.unread_integers),
             )
         )
 
@@ -334,15 +318,9 @@ def _resize(own: int, size: int, tensor: Tensor) -> Tensor:
     return resizer(tensor)(size) if is_a_batch else tensor
 
 
-def _describe_variant(variant: Variant) -> str:
-    changes = [f"a batch of {variant.batch_size}"] * bool(variant.batch_size)
-    changes += ["accumulation"] * variant.keeps_gradients + ["AMP"] * variant.adds_amp
-    changes += [summary.STRATEGY_NAMES[variant.sharding.strategy or ""]] if variant.sharding else []
-    return f"Tracing it with {' and '.join(changes)}" if changes else "Tracing it as it is"
-
-
 def _explain(error: BaseException) -> str:
-    line = describe_lines(list(traceback.walk_tb(error.__traceback__))[::-1])
+    """Say why the script could not be followed, at which line, and what to do."""
+    line = line_of(error)
     place = f" at {line}" if line else ""
     if isinstance(error, PredictionError):
         return f"cannot predict the script{place}: {error}."

@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from helpers.memory.batches import resizer
-from helpers.memory.meta_cuda.shapes import PredictionError, map_tensors
-from helpers.usercode.patching import Patches
+from helpers.memory.meta_cuda.notes import PredictionError
+from helpers.memory.meta_cuda.shapes import map_tensors
+from helpers.usercode.patching import Patches, Stock
 from helpers.usercode.samples import largest_first, sample_bytes
 
 _MOST_SAMPLES, _MOST_BYTES, _MOST_SECONDS = 2000, 2**28, 10
@@ -34,30 +35,28 @@ class Survey:
     note: str  # How far it looked, if the samples differ in size.
 
 
-def read_in_this_process(loader: DataLoader[Any], **changes: Any) -> Iterator[Any]:
+def _read_in_this_process(loader: DataLoader[object], **changes: object) -> Iterator[Any]:
     """Iterate over a copy of the loader that has no workers, and pins no memory."""
     plain = copy.copy(loader)
     vars(plain).update(num_workers=0, pin_memory=False, timeout=0, **changes)
     return _SingleProcessDataLoaderIter(plain)
 
 
-def survey(loader: DataLoader[Any]) -> Survey:
+def survey(loader: DataLoader[object]) -> Survey:
     """Read a loader's first samples, to find the largest and the batch size."""
-    batches: list[list[Any]] = []
-    samples: list[Any] = []
+    batches: list[list[object]] = []
+    samples: list[object] = []
     sizes: list[int] = []
-    deadline, is_whole = time.monotonic() + _MOST_SECONDS, False
-    for batch in read_in_this_process(loader, collate_fn=lambda samples: samples):
+    deadline, how_far = time.monotonic() + _MOST_SECONDS, "this rank reads."
+    for batch in _read_in_this_process(loader, collate_fn=lambda samples: samples):
         batches.append(list(batch) if loader.batch_sampler is not None else [batch])
         samples += batches[-1]
         sizes += map(sample_bytes, batches[-1])
         are_equal = len(sizes) >= _ENOUGH_IF_EQUAL and min(sizes) == max(sizes)
         most_bytes = _MOST_BYTES / 16 if are_equal else _MOST_BYTES  # Images are slow to read.
         if len(sizes) >= _MOST_SAMPLES or sum(sizes) > most_bytes or time.monotonic() > deadline:
+            how_far = "were read first. A larger one needs more."
             break
-    else:
-        is_whole = True
-
     if not samples:
         raise PredictionError(
             "its DataLoader gives no batch. With drop_last, each rank needs a whole batch of data"
@@ -66,7 +65,7 @@ def survey(loader: DataLoader[Any]) -> Survey:
     note = ""
     if min(sizes) != max(sizes):
         note = f"Samples differ in size. This batch has the largest of the {len(samples):,} that "
-        note += "this rank reads." if is_whole else "were read first. A larger one needs more."
+        note += how_far
     size = len(batches[0])
     if len({len(batch) for batch in batches[:-1]}) > 1:  # The sampler fills each to a budget.
         samples = max(batches, key=lambda batch: len(batch) * max(map(sample_bytes, batch)))
@@ -76,7 +75,7 @@ def survey(loader: DataLoader[Any]) -> Survey:
     return Survey([first, *others[-1:], *others[:-1]], loader.batch_size or size, note)
 
 
-def make_batch(loader: DataLoader[Any], found: Survey, size: int) -> Any:
+def make_batch(loader: DataLoader[object], found: Survey, size: int) -> object:
     """Collate a batch of `size` from the surveyed samples, starting with the largest."""
     # A `collate_fn` may change its samples. `deepcopy` would copy all that a tensor is a view of.
     fresh = partial(map_tensors, Tensor.clone)
@@ -97,11 +96,11 @@ class Batches(_SingleProcessDataLoaderIter):
 
     def __init__(
         self,
-        loader: DataLoader[Any],
-        replacement: Callable[[], Callable[[], Any] | None],
+        loader: DataLoader[object],
+        replacement: Callable[[], Callable[[], object] | None],
         count_steps: Callable[[], int],
     ) -> None:
-        vars(self).update(vars(read_in_this_process(loader)))
+        vars(self).update(vars(_read_in_this_process(loader)))
         self._replacement, self._count_steps = replacement, count_steps
         self._steps_before = count_steps()
 
@@ -114,7 +113,7 @@ class Batches(_SingleProcessDataLoaderIter):
 
 
 class Validation:
-    """Counts the passes without gradients since the last backward pass."""
+    """Counts the passes without gradients since the last backward pass, to cut them short."""
 
     def __init__(self) -> None:
         self.passes, self._patches = 0, Patches()
@@ -132,7 +131,7 @@ class Validation:
         self._patches = Patches()
 
 
-def _reuse_result(last: dict[str, Any], stock: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+def _reuse_result(last: dict[str, object], stock: Stock, *args: object, **kw: object) -> object:
     """Call a module, unless it needs no gradient, and its last call had the same shapes."""
     if torch.is_grad_enabled():
         return stock(*args, **kw)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from helpers.guards import real_files
 from helpers.memory.gpus import GPU
-from helpers.memory.meta_cuda.shapes import PredictionError
+from helpers.memory.meta_cuda.notes import PredictionError
 from helpers.memory.step import TrainingStep
 from helpers.memory.tracing import Trace
 from helpers.processes.starting import start_python, with_our_path
@@ -22,10 +22,13 @@ from helpers.usercode import launchers
 # Imports and set-up take most of the time. So on Linux the script waits at its first batch, and
 # each variant is a fork. Elsewhere forks are not safe, and each variant starts the script again.
 FORKS = sys.platform == "linux" and not os.environ.get("BATCHLAB_START_METHOD")
+STRATEGY_NAMES = {"dp": "DataParallel", "ddp": "DDP", "zero1": "DDP with ZeRO", "fsdp": "FSDP"}
 
 
 @dataclass(frozen=True)
 class Job:
+    """A script, and the hardware that it is told of."""
+
     command: list[str]
     gpu: GPU
     devices: int
@@ -44,6 +47,17 @@ class Variant:
     adds_amp: bool = False
     sharding: TrainingStep | None = None  # In place of the script's DDP.
     stand_in: int = 1  # For integers that cannot be computed. See `Runner`.
+
+    def __str__(self) -> str:
+        changes = {
+            f"a batch of {self.batch_size}": self.batch_size,
+            "accumulation": self.keeps_gradients,
+            "AMP": self.adds_amp,
+        }
+        made = [change for change, is_made in changes.items() if is_made]
+        if self.sharding:
+            made.append(STRATEGY_NAMES[str(self.sharding.strategy)])
+        return f"with {' and '.join(made)}" if made else "as it is"
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,7 @@ class ScriptProcess(contextlib.ExitStack):
         self._child: subprocess.Popen[bytes] | None = None
 
     def trace(self, variant: Variant) -> Traced:
+        """Send a variant. The process answers with texts for progress, and then the result."""
         if variant.resize_uploads_from:  # The waiting process has uploaded its first batch already.
             self.close()
         child = self._child or self._start()

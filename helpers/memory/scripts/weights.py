@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,19 +14,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from wrapt import register_post_import_hook
 
-from helpers.memory.meta_cuda.operators import Runner
-from helpers.memory.meta_cuda.shapes import PredictionError
-from helpers.memory.scripts.devices import ScriptDevices
-from helpers.usercode.patching import Patches
+from helpers.memory.meta_cuda.notes import Notes, PredictionError
+from helpers.memory.meta_cuda.tracer import Tracer
+from helpers.usercode.patching import Patches, Stock
 
-Stock = Callable[..., Any]
 _LARGE = 10**8  # Bytes, of a download that is announced.
 _LARGEST_MAPPED = 2**30  # A system may refuse to map a file that is larger than its memory.
 _NOT_FOLLOWED = "quantization_config load_in_4bit load_in_8bit gguf_file use_kernels tp_plan"
 
 
 def load_only_shapes(
-    patches: Patches, mode: ScriptDevices, runner: Runner, devices: int, say: Callable[[str], None]
+    patches: Patches, tracer: Tracer, devices: int, say: Callable[[str], None]
 ) -> None:
     """Patch the ways to load weights so that they hold no data, and announce large downloads."""
 
@@ -33,35 +32,28 @@ def load_only_shapes(
         if nbytes and nbytes >= _LARGE:
             say(f"The script is about to download {nbytes / 10**9:.1f} GB. Ctrl-C stops it.")
 
-    def read_headers(stock: Stock, response: http.client.HTTPResponse) -> None:
-        stock(response)
-        announce(response.length)
+    def patch_hub(module: ModuleType) -> None:
+        patches.before(module, "http_get", lambda *_, **kw: announce(kw.get("expected_size")))
 
-    def download(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        announce(kwargs.get("expected_size"))
-        return stock(*args, **kwargs)
-
-    def patch_transformers(module: Any) -> None:
-        build = classmethod(partial(_from_config_alone, runner, devices))
+    def patch_transformers(module: ModuleType) -> None:
+        build = classmethod(partial(_from_config_alone, tracer.notes, devices))
         patches.set(module.PreTrainedModel, "from_pretrained", build)
         patches.set(module.PreTrainedModel, "save_pretrained", lambda *_, **__: None)
 
-    def patch_safetensors(module: Any) -> None:
+    def patch_safetensors(module: ModuleType) -> None:
         patches.wrap(module, "load_file", _load_safetensors)
         patches.wrap(module, "save_file", lambda *_, **__: None)  # It would need the values.
 
-    patches.wrap(torch, "load", partial(_load, mode))
-    patches.wrap(http.client.HTTPResponse, "begin", read_headers)
-    hooks: dict[str, Callable[[Any], None]] = {
-        "huggingface_hub.file_download": lambda m: patches.wrap(m, "http_get", download),
-        "transformers.modeling_utils": patch_transformers,
-        "safetensors.torch": patch_safetensors,
-    }
-    for name, hook in hooks.items():
-        register_post_import_hook(hook, name)
+    patches.wrap(torch, "load", partial(_load, tracer))
+    patches.after(http.client.HTTPResponse, "begin", lambda response: announce(response.length))
+    register_post_import_hook(patch_hub, "huggingface_hub.file_download")
+    register_post_import_hook(patch_transformers, "transformers.modeling_utils")
+    register_post_import_hook(patch_safetensors, "safetensors.torch")
 
 
-def _load(mode: ScriptDevices, stock: Stock, f: Any, map_location: Any = None, **kw: Any) -> Any:
+def _load(
+    tracer: Tracer, stock: Stock, f: Any, map_location: object = None, **kw: object
+) -> object:
     """Map the file, so that only what the script reads is held: its data, but not its weights."""
     saved_on: set[str] = set()
 
@@ -77,7 +69,7 @@ def _load(mode: ScriptDevices, stock: Stock, f: Any, map_location: Any = None, *
     except RuntimeError:
         if not kw.get("mmap") or os.path.getsize(f) < _LARGEST_MAPPED:
             raise
-        loaded = mode.on_host(partial(stock, f, "meta", **kw | {"mmap": False}))
+        loaded = tracer.make_on_host(partial(stock, f, "meta", **kw | {"mmap": False}))
     places = map_location.values() if isinstance(map_location, dict) else [map_location]
     if "cuda" not in str(saved_on if map_location is None else places):
         return loaded
@@ -86,13 +78,20 @@ def _load(mode: ScriptDevices, stock: Stock, f: Any, map_location: Any = None, *
     return tree_map_only(Tensor, lambda t: t.cuda() if t.is_floating_point() else t, loaded)
 
 
-def _load_safetensors(stock: Stock, filename: Any, device: Any = "cpu", **_: Any) -> Any:
+def _load_safetensors(
+    stock: Stock, filename: object, device: object = "cpu", **_: object
+) -> object:
     """Load for the CPU, where the file is only mapped. For a GPU, safetensors would read it all."""
     return {name: tensor.to(device) for name, tensor in stock(filename).items()}
 
 
 def _from_config_alone(
-    runner: Runner, devices: int, cls: Any, pretrained_model_name_or_path: Any, *_: Any, **kw: Any
+    notes: Notes,
+    devices: int,
+    cls: Any,
+    pretrained_model_name_or_path: object,
+    *_: object,
+    **kw: Any,
 ) -> nn.Module:
     """Stand in for transformers' `from_pretrained`. Only the config is downloaded."""
     dtype, older_name = kw.pop("dtype", None), kw.pop("torch_dtype", None)
@@ -109,20 +108,22 @@ def _from_config_alone(
     if isinstance(device_map, str) and devices > 1 and not device_map.startswith(("cuda", "cpu")):
         raise PredictionError(f"device_map={device_map!r} splits the model between the GPUs")
     if (dtype := dtype or older_name or "auto") == "auto" and not (dtype := config.dtype):
-        runner.note("dtype", "Assumed: the weights are in float32, as the config names no type")
+        notes.add("Assumed: the weights are in float32, as the config names no type")
     if find_spec("kernels") and kw.get("use_kernels") is None:
-        runner.notes["kernels"] = (
+        notes.add(
             "Not followed: fused kernels that transformers may fetch on a GPU. These figures are "
-            "for use_kernels=False."
+            "for use_kernels=False",
+            names_line=False,
         )
     taken = {*inspect.signature(cls.__init__).parameters, "attn_implementation"}
     config.name_or_path = str(pretrained_model_name_or_path)
     model = cls._from_config(config, dtype=dtype, **{k: kw[k] for k in taken & kw.keys()})
+    # `from_pretrained` would keep these layers in fp32.
     in_fp32 = {*(model._keep_in_fp32_modules_strict or ())}
     in_fp32 |= {*(model._keep_in_fp32_modules or ())} if model.dtype == torch.float16 else set()
     for name, layer in model.named_modules():
         if name.rpartition(".")[2] in in_fp32:
             layer.float()
-    return (
-        model.cuda() if device_map is not None and "cpu" not in str(device_map) else model
-    ).eval()
+    if device_map is not None and "cpu" not in str(device_map):
+        model.cuda()
+    return model.eval()

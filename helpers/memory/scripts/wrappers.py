@@ -2,10 +2,10 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -21,15 +21,12 @@ from wrapt import register_post_import_hook
 
 from helpers.emulation.cuda_answers import Event, Stream
 from helpers.emulation.stores import StoreForOneRank
-from helpers.memory.meta_cuda.shapes import PredictionError
+from helpers.memory.meta_cuda.notes import PredictionError
 from helpers.memory.step import TrainingStep
-from helpers.memory.strategies import STRATEGIES, Strategy
-from helpers.memory.strategies.base import StepOptions
-from helpers.memory.strategies.ddp import DistributedDataParallel
-from helpers.memory.tensors import Tracker
-from helpers.usercode.patching import Patches
+from helpers.memory.strategies import STRATEGIES, Strategy, replicated
+from helpers.memory.tracking import Tracker
+from helpers.usercode.patching import Patches, Stock
 
-Stock = Callable[..., Any]
 # Module -> the function with which a script would begin, and what that is.
 _NOT_FOLLOWED = {
     "deepspeed": ("initialize", "DeepSpeed"),
@@ -56,6 +53,16 @@ class Wrappers:
         self.devices = 1
 
     def install(self, patches: Patches) -> None:
+        self._pretend_other_ranks(patches)
+        self._model_replicas(patches)
+        self._run_stock_fsdp(patches)
+        for module, (function, what) in _NOT_FOLLOWED.items():
+            register_post_import_hook(partial(_refuse_calls, patches, function, what), module)
+        register_post_import_hook(
+            lambda jit: patches.wrap(jit.JITFunction, "run", _launch_triton), "triton.runtime.jit"
+        )
+
+    def _pretend_other_ranks(self, patches: Patches) -> None:
         c10d = dist.distributed_c10d
         patches.wrap(c10d, "init_process_group", self._join, dist, dist.device_mesh)
         patches.wrap(c10d, "new_group", _new_group, dist, dist.device_mesh)
@@ -66,7 +73,8 @@ class Wrappers:
         spawning = import_module("torch.multiprocessing.spawn")  # A function shadows its name.
         patches.wrap(spawning, "start_processes", _run_rank_0, torch.multiprocessing)
 
-        # The stock DataParallel and DDP need real tensors. `predict` has a model of each.
+    def _model_replicas(self, patches: Patches) -> None:
+        """Use `predict`'s models of DataParallel and DDP, since the stock ones need data."""
         patches.wrap(nn.DataParallel, "__init__", self._wrap_in_dp)
         patches.wrap(DDP, "__init__", self._wrap_in_ddp)
         for wrapper in (nn.DataParallel, DDP):
@@ -78,12 +86,6 @@ class Wrappers:
             patches.set(DDP, name, _do_nothing)
         patches.wrap(ZeroRedundancyOptimizer, "_init_local_optimizer", self._take_fullest_share)
         patches.set(ZeroRedundancyOptimizer, "_sync_params", _do_nothing)
-        self._run_stock_fsdp(patches)
-        for module, (function, what) in _NOT_FOLLOWED.items():
-            register_post_import_hook(partial(_refuse_calls, patches, function, what), module)
-        register_post_import_hook(
-            lambda jit: patches.wrap(jit.JITFunction, "run", _launch_triton), "triton.runtime.jit"
-        )
 
     def replace_ddp(
         self, step: TrainingStep, optimizers: list[Optimizer], keeps_gradients: bool
@@ -94,12 +96,12 @@ class Wrappers:
         model = self.strategies.pop().model
         whole = list(model.parameters())
         self.strategies = [strategy := STRATEGIES[step.strategy](step, model, self._tracker)]
-        strategy.prepare()
         kept = list(strategy.optimizer_parameters())
+        # FSDP replaces each parameter by its shard. ZeRO keeps some, and drops the others.
         swap = dict(zip(whole if step.strategy == "fsdp" else kept, kept, strict=True))
         strategy.attach()
 
-        def clear_gradients(*_: Any) -> None:
+        def clear_gradients(*_: object) -> None:
             for parameter in whole + kept:
                 parameter.grad = None
 
@@ -125,11 +127,10 @@ class Wrappers:
         patches.wrap(collectives, "record_grad_output_stream", _do_nothing, since="2.16")
         patches.wrap(fsdp, "fully_shard", self._fully_shard)
 
-    def _join(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+    def _join(self, stock: Stock, *_: object, world_size: int = -1, **__: object) -> None:
         """Join a group of PyTorch's fake backend, whatever backend and address the script names."""
-        size = kwargs.get("world_size", -1)
-        self.devices = size if size > 0 else self._available
-        create: Any = torch._C._distributed_c10d.FakeProcessGroup._create_internal  # type: ignore[attr-defined]
+        self.devices = world_size if world_size > 0 else self._available
+        create = torch._C._distributed_c10d.FakeProcessGroup._create_internal  # type: ignore[attr-defined]
         dist.Backend.register_backend(
             "fake", lambda _store, rank, size, _timeout: create(rank, size), False, ["cpu", "meta"]
         )
@@ -139,36 +140,48 @@ class Wrappers:
     def _attach(self, name: str, wrapper: nn.Module, module: nn.Module) -> Strategy:
         nn.Module.__init__(wrapper)
         wrapper.module, self.name = module, self.name or name
-        strategy = STRATEGIES[name](StepOptions(devices=self.devices), module, self._tracker)
+        step = TrainingStep(strategy=name, devices=self.devices)
+        strategy = STRATEGIES[name](step, module, self._tracker)
         strategy.attach()
         self.strategies.append(strategy)
         return strategy
 
     def _wrap_in_dp(
-        self, _: Stock, wrapper: Any, module: nn.Module, device_ids: Any = None, *a: Any, **k: Any
+        self,
+        _: Stock,
+        wrapper: nn.Module,
+        module: nn.Module,
+        device_ids: Sequence[int] | None = None,
+        *a: object,
+        **k: object,
     ) -> None:
         device_ids = list(device_ids or range(self._available))
         self.devices = len(device_ids)
         self._attach("dp", wrapper, module.cuda() if self.devices == 1 else module)
-        wrapper.device_ids = device_ids
+        vars(wrapper).update(device_ids=device_ids)
 
-    def _wrap_in_ddp(self, _: Stock, wrapper: Any, module: nn.Module, *a: Any, **k: Any) -> None:
+    def _wrap_in_ddp(
+        self, _: Stock, wrapper: DDP, module: nn.Module, *a: object, **k: object
+    ) -> None:
         group = dist.distributed_c10d._get_default_group()  # It raises if there is none.
         strategy = self._attach("ddp", wrapper, module)
         settings = {"process_group": group, "device_ids": [0], "static_graph": True}
         vars(wrapper).update(settings, require_backward_grad_sync=True)
-        if k.get("gradient_as_bucket_view") and isinstance(strategy, DistributedDataParallel):
+        if k.get("gradient_as_bucket_view") and isinstance(strategy, replicated.DDP):
             strategy.make_gradients_views()
 
     def _take_fullest_share(self, stock: Stock, optimizer: Any) -> None:
-        def trained_bytes(groups: list[dict[str, Any]]) -> int:
-            return sum(p.nbytes for group in groups for p in group["params"] if p.requires_grad)
-
-        shares = [*map(trained_bytes, optimizer._partition_parameters())]
+        """Make ZeRO take the share of the rank that has the most to train."""
+        shares = [
+            replicated.trained_bytes(p for group in groups for p in group["params"])
+            for groups in optimizer._partition_parameters()
+        ]
         self.name, optimizer.rank = "zero1", shares.index(max(shares))
         stock(optimizer)
 
-    def _fully_shard(self, stock: Stock, module: Any, **options: Any) -> Any:
+    def _fully_shard(
+        self, stock: Stock, module: nn.Module | list[nn.Module], **options: object
+    ) -> object:
         if isinstance(options.get("offload_policy"), fsdp.CPUOffloadPolicy):
             raise PredictionError("it uses FSDP's offloading to the CPU, which is not followed")
         self.name = "fsdp"
@@ -183,27 +196,33 @@ class Wrappers:
         return stock(module, **options)
 
 
-def _do_nothing(*_: Any, **__: Any) -> None:
+def _do_nothing(*_: object, **__: object) -> None:
     pass
 
 
-def _new_group(stock: Stock, ranks: Any = None, *_: Any, **__: Any) -> Any:
+def _new_group(stock: Stock, ranks: object = None, *_: object, **__: object) -> object:
     return stock(ranks)
 
 
-def _gather_objects(_stock: Stock, object_list: list[Any], obj: Any, *_: Any, **__: Any) -> None:
+def _gather_objects(
+    _stock: Stock, object_list: list[object], obj: object, *_: object, **__: object
+) -> None:
     object_list[:] = [obj] * len(object_list)
 
 
-def _run_rank_0(_stock: Stock, fn: Stock, args: Any = (), *_: Any, **__: Any) -> None:
+def _run_rank_0(
+    _stock: Stock, fn: Stock, args: Sequence[object] = (), *_: object, **__: object
+) -> None:
     fn(0, *args)
 
 
-def _mesh_on_meta(stock: Stock, mesh: DeviceMesh, device_type: str, *a: Any, **k: Any) -> None:
+def _mesh_on_meta(
+    stock: Stock, mesh: DeviceMesh, device_type: str, *a: object, **k: object
+) -> None:
     stock(mesh, "meta", *a, **k)
 
 
-def _reset_as_if_on_a_gpu(stock: Stock, parameter: Any) -> None:
+def _reset_as_if_on_a_gpu(stock: Stock, parameter: object) -> None:
     """Let FSDP drop its old shard after `to_empty`. It would keep it, for a new one on meta."""
     truth: Any = torch.Tensor.is_meta
 
@@ -215,14 +234,14 @@ def _reset_as_if_on_a_gpu(stock: Stock, parameter: Any) -> None:
         stock(parameter)
 
 
-def _launch_triton(_stock: Stock, kernel: Any, *_: Any, **__: Any) -> None:
+def _launch_triton(_stock: Stock, kernel: Any, *_: object, **__: object) -> None:
     """Skip TRL's kernels, which only fill in a loss. Another's results might decide a shape."""
     if not kernel.fn.__module__.startswith("trl."):
         raise PredictionError(f"`fit` cannot follow the custom kernel `{kernel.fn.__name__}`")
 
 
-def _refuse_calls(patches: Patches, function: str, what: str, module: Any) -> None:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
+def _refuse_calls(patches: Patches, function: str, what: str, module: ModuleType) -> None:
+    def refuse(*_: object, **__: object) -> NoReturn:
         raise PredictionError(f"`fit` cannot follow {what}")
 
     owner, _, name = function.rpartition(".")

@@ -1,15 +1,12 @@
-"""What each way of using several GPUs adds to a training step. One module for each."""
+"""What each way of using several GPUs adds to a training step on the fullest one."""
 
-from helpers.memory.strategies.base import Strategy
-from helpers.memory.strategies.ddp import DistributedDataParallel
-from helpers.memory.strategies.dp import DataParallel
 from helpers.memory.strategies.fsdp import FullyShard
-from helpers.memory.strategies.zero1 import Zero1
+from helpers.memory.strategies.replicated import DDP, DataParallel, Strategy, Zero1
 
 STRATEGIES: dict[str | None, type[Strategy]] = {
     None: Strategy,
     "dp": DataParallel,
-    "ddp": DistributedDataParallel,
+    "ddp": DDP,
     "zero1": Zero1,
     "fsdp": FullyShard,
 }

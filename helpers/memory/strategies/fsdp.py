@@ -5,22 +5,29 @@ allocations at the same moments, following PyTorch's `_fsdp_param_group.py`. Not
 ranks, so 64 devices cost no more than 2. The tests compare it with the stock class on real ranks.
 """
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, is_dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from helpers.memory.meta_cuda.backward_hooks import call_after_backward, call_before_backward
-from helpers.memory.meta_cuda.shapes import PredictionError
-from helpers.memory.strategies.base import Strategy
+from helpers.memory.meta_cuda.notes import PredictionError
+from helpers.memory.step import TrainingStep
+from helpers.memory.strategies.replicated import Strategy, gpu_buffer
 from helpers.memory.strategies.units import describe_units, unit_names
+from helpers.memory.tracking import Args, Kwargs, Tracker
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class _Unit:
+    """A module whose weights are gathered and released together."""
+
     name: str
     module: nn.Module
     shards: dict[nn.Parameter, nn.Parameter]  # Each whole parameter, and this rank's part of it.
@@ -32,19 +39,19 @@ class _Unit:
 
 
 class FullyShard(Strategy):
-    has_units = True
-    works_with_loop = False
+    """Gathers each unit's weights for its forward and backward pass, and frees them after each."""
 
-    def prepare(self) -> None:
+    def __init__(self, step: TrainingStep, model: nn.Module, tracker: Tracker) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy  # It takes a second to import.
 
-        self.replicas, self.shards = self.step.mesh_shape or (1, self.step.devices)
-        self.policy = self.step.mp_policy or MixedPrecisionPolicy()
-        self.names = unit_names(self.model, self.step.units)
+        super().__init__(step, model, tracker)
+        self.replicas, self.shards = step.mesh_shape or (1, step.devices)
+        self.policy = step.mp_policy or MixedPrecisionPolicy()
+        self.names = unit_names(model, step.units)
         self.units: list[_Unit] = []
         taken: set[nn.Parameter] = set()
         for name in [*self.names, ""]:
-            module = self.model.get_submodule(name)
+            module = model.get_submodule(name)
             own = [parameter for parameter in module.parameters() if parameter not in taken]
             taken.update(own)
             self.units.append(_Unit(name, module, {whole: self._shard(whole) for whole in own}))
@@ -53,7 +60,7 @@ class FullyShard(Strategy):
                 whole.data = _cast(self.policy.param_dtype, whole.data)
             self._release(unit)
         self.all_reduced: list[Tensor] = []  # A hybrid mesh keeps these until backward ends.
-        self.order: list[_Unit] = []
+        self.order: list[_Unit] = []  # Of the forward passes. Backward fetches ahead by it.
         # FSDP keeps the last buffer of each kind while the next unit runs, so that they overlap.
         self.last_received: Tensor | None = None
         self.last_sent: Tensor | None = None
@@ -64,7 +71,7 @@ class FullyShard(Strategy):
         if whole.dim() == 0:
             name = next(name for name, p in self.model.named_parameters() if p is whole)
             raise ValueError(f"fully_shard refuses `{name}`, a scalar. Give it the shape (1,).")
-        rows = -(-len(whole) // self.shards)
+        rows = math.ceil(len(whole) / self.shards)
         return nn.Parameter(whole.new_empty(rows, *whole.shape[1:]), whole.requires_grad)
 
     def optimizer_parameters(self) -> list[nn.Parameter]:
@@ -79,14 +86,16 @@ class FullyShard(Strategy):
             unit.module.register_forward_hook(partial(self._after_forward, unit))
 
     def _all_gather(self, unit: _Unit) -> None:
+        """Allocate the buffer that receives all ranks' shards of a unit."""
         if not unit.is_gathered and unit.received is None and self.shards > 1:
             nbytes = sum(shard.numel() * whole.itemsize for whole, shard in unit.shards.items())
             is_cast = any(whole.dtype != shard.dtype for whole, shard in unit.shards.items())
-            cast_shards = _buffer(nbytes * is_cast)  # Until they are copied into the output.
-            unit.received = _buffer(nbytes * self.shards)
+            cast_shards = gpu_buffer(nbytes * is_cast)  # Until they are copied into the output.
+            unit.received = gpu_buffer(nbytes * self.shards)
             self.tracker.count([cast_shards, unit.received], "gathered parameters")
 
     def _gather(self, unit: _Unit, in_forward: bool) -> None:
+        """Make a unit's weights whole, out of that buffer."""
         if unit.is_gathered or not unit.shards:
             return
         self._all_gather(unit)
@@ -103,16 +112,18 @@ class FullyShard(Strategy):
             whole.untyped_storage().resize_(0)
         unit.is_gathered = False
 
-    def _before_forward(self, unit: _Unit, _: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _before_forward(
+        self, unit: _Unit, _: nn.Module, args: Args, kwargs: Kwargs
+    ) -> tuple[Args, Kwargs]:
         if self.policy.cast_forward_inputs:
             args, kwargs = _cast(self.policy.param_dtype, (args, kwargs))
         if unit.state == "in backward":  # Activation checkpointing is running it again.
             return args, kwargs
         unit.was_called = True
         self._gather(unit, in_forward=True)
-        return call_after_backward((args, kwargs), partial(self._after_unit_backward, unit))
+        return _call_after_backward((args, kwargs), partial(self._after_unit_backward, unit))
 
-    def _after_forward(self, unit: _Unit, _: nn.Module, args: Any, output: Any) -> Any:
+    def _after_forward(self, unit: _Unit, _: nn.Module, __: Args, output: T) -> T:
         if unit.state == "in backward":
             return _cast(self.policy.output_dtype, output)
         if self.tracker.phase != "backward" and unit.shards:
@@ -125,7 +136,7 @@ class FullyShard(Strategy):
         if unit.module is self.model or self.tracker.phase == "backward":
             self.last_received = None
         unit.state = "idle"
-        call_before_backward(output, partial(self._before_unit_backward, unit))
+        _call_before_backward(output, partial(self._before_unit_backward, unit))
         return _cast(self.policy.output_dtype, output)
 
     def _before_unit_backward(self, unit: _Unit) -> None:
@@ -153,7 +164,7 @@ class FullyShard(Strategy):
         # Before PyTorch 2.15, gradients were by default reduced in the type that they came in.
         usual = shards[0].dtype if torch.__version__ >= "2.15" else next(iter(trained)).dtype
         dtype = self.policy.reduce_dtype or usual
-        self.last_sent = _buffer(sum(sizes) * dtype.itemsize * self.shards)
+        self.last_sent = gpu_buffer(sum(sizes) * dtype.itemsize * self.shards)
         self.tracker.count(self.last_sent, "gradients")
         for whole in trained:
             whole.grad = None
@@ -166,7 +177,7 @@ class FullyShard(Strategy):
             if shard.grad is None:  # Otherwise it is added in place, and `reduced` is released.
                 shard.grad = gradient.view_as(shard).to(shard.dtype)
 
-    def after_backward(self, syncs: bool) -> None:
+    def after_backward(self) -> None:
         """Reduce the units that are still waiting, and reset all for the next pass."""
         # Units whose inputs need no gradient, such as the root, are reduced last.
         for unit in [self.units[-1], *self.units[:-1]]:
@@ -191,15 +202,49 @@ class FullyShard(Strategy):
         return (*super().leaves_out(), "memory that is reserved only for FSDP's own CUDA streams")
 
 
-def _cast(dtype: torch.dtype | None, value: Any) -> Any:
+def _cast(dtype: torch.dtype | None, value: T) -> T:
     """Cast the floating-point tensors in `value`, as FSDP's policy does."""
     if dtype is None:
         return value
     return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, value)
 
 
-def _buffer(nbytes: int) -> Tensor:
-    return torch.empty(nbytes, dtype=torch.uint8, device="meta")
+def _has_gradient(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _call_before_backward(output: object, callback: Callable[[], None]) -> None:
+    """Call back whenever a gradient reaches one of a module's outputs."""
+    for leaf in tree_leaves(output):
+        if _has_gradient(leaf):
+            leaf.register_hook(lambda _: callback())
+        elif is_dataclass(leaf):
+            _call_before_backward(vars(leaf), callback)
+
+
+def _call_after_backward(inputs: T, callback: Callable[[], None]) -> T:
+    """Return a module's inputs, wrapped so that the end of its backward pass calls back.
+
+    A hook on the inputs would fire too late, because other modules may use the same tensors.
+    `RegisterPostBackwardFunction` in PyTorch's `_fsdp_param_group.py` does the same.
+    """
+    wanted = list(filter(_has_gradient, tree_leaves(inputs)))
+    if not wanted or not torch.is_grad_enabled():
+        return inputs
+    wrapped = iter(_CallInBackward.apply(callback, *wanted))
+    return tree_map_only(_has_gradient, lambda _: next(wrapped), inputs)
+
+
+class _CallInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, callback: Callable[[], None], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.callback = callback
+        return inputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.callback()
+        return None, *gradients
 
 
 def _used_outside_forward(unit: _Unit) -> PredictionError:

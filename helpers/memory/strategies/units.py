@@ -1,38 +1,27 @@
 """Choosing FSDP's units: the modules, besides the root, on which `fully_shard` is called."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import nn
 
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 
 
-def unit_names(model: nn.Module, units: Any = None) -> list[str]:
+def unit_names(model: nn.Module, units: object = None) -> list[str]:
     """Name the units, inner ones first, which is the order in which to call `fully_shard`.
 
     `units` is a module, a class, a name such as "layers.*", or a list of those. None takes each
     repeated block.
     """
-    modules = {name: module for name, module in model.named_modules() if name}
     if units is None:
-        names = [name for name in _repeated_blocks(model) if not _tied_weight(model, name)]
+        repeated = _repeated_blocks(model)
+        blocks = [name for name, _ in model.named_modules() if name in repeated]  # Each once.
+        tied = _tied_weights(model, blocks)
+        names = [name for name in blocks if name not in tied]
     else:
-        is_one = isinstance(units, str) or (
-            isinstance(units, nn.Module) and not _has_no_forward(units)
-        )
-        selectors = [units] if is_one or not isinstance(units, Iterable) else list(units)
-        chosen = {
-            name
-            for selector in selectors
-            if selector is not model
-            for name in _find(modules, selector)
-        }
-        names = [name for name in modules if name in chosen]
-        for name in names:
-            _check_unit(model, name)
+        names = _chosen_units(model, units)
     return sorted(names, key=lambda name: -name.count("."))
 
 
@@ -52,13 +41,33 @@ def describe_units(model: nn.Module, names: list[str]) -> str:
     return f"{', '.join(parts)}, and the root"
 
 
-def _has_no_forward(module: nn.Module) -> bool:
-    """Return whether a module has no `forward`, as a `ModuleList` has none."""
-    # A container with no forward pass cannot be a unit: nothing would gather its weights.
-    return type(module).forward is nn.Module.forward
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
 
 
-def _find(modules: dict[str, nn.Module], selector: Any) -> list[str]:
+def _chosen_units(model: nn.Module, units: object) -> list[str]:
+    """Name the modules that the user chose, or raise if FSDP would refuse one."""
+    # A `Sequential` can be iterated too, but is one unit. A `ModuleList` is a list of them.
+    is_one = isinstance(units, str) or (isinstance(units, nn.Module) and _has_forward(units))
+    selectors = units if isinstance(units, Iterable) and not is_one else [units]
+    modules = {name: module for name, module in model.named_modules() if name}
+    chosen = {name for each in selectors if each is not model for name in _find(modules, each)}
+    names = [name for name in modules if name in chosen]
+    tied = _tied_weights(model, names)
+    for name in names:
+        if not _has_forward(modules[name]):  # Nothing would gather its weights.
+            raise ValueError(
+                f"units: `{name}` has no forward pass. For its modules, write '{name}.*'."
+            )
+        if name in tied:
+            raise ValueError(
+                f"units: `{name}` shares a weight with `{tied[name]}`. Tied weights must be in one "
+                "unit, so leave this one to the root."
+            )
+    return names
+
+
+def _find(modules: dict[str, nn.Module], selector: object) -> list[str]:
     if isinstance(selector, type):
         found = [name for name, module in modules.items() if isinstance(module, selector)]
     elif isinstance(selector, nn.Module):
@@ -68,7 +77,7 @@ def _find(modules: dict[str, nn.Module], selector: Any) -> list[str]:
             name
             for name, module in modules.items()
             if type(module).__name__ == selector
-            or (fnmatchcase(name, selector) and name.count(".") == selector.count("."))
+            or (name.count(".") == selector.count(".") and fnmatchcase(name, selector))
         ]
     else:
         raise TypeError(f"units takes modules, their classes or their names, and not {selector!r}")
@@ -80,34 +89,22 @@ def _find(modules: dict[str, nn.Module], selector: Any) -> list[str]:
     return found
 
 
-def _check_unit(model: nn.Module, name: str) -> None:
-    if _has_no_forward(model.get_submodule(name)):
-        raise ValueError(f"units: `{name}` has no forward pass. For its modules, write '{name}.*'.")
-    if tied := _tied_weight(model, name):
-        raise ValueError(
-            f"units: `{name}` shares a weight with `{tied}`. Tied weights must be in one unit, so "
-            "leave this one to the root."
-        )
-
-
-def _tied_weight(model: nn.Module, name: str) -> str | None:
-    """Name a parameter outside this module that is also inside it."""
-    unit = model.get_submodule(name)
-    inside = set(unit.parameters())
-    for prefix, module in _modules_outside(model, unit):
-        for own_name, parameter in module.named_parameters(prefix, recurse=False):
-            if parameter in inside:
-                return own_name
-    return None
-
-
-def _modules_outside(
-    module: nn.Module, unit: nn.Module, name: str = ""
-) -> Iterator[tuple[str, nn.Module]]:
-    if module is not unit:
-        yield name, module
-        for child_name, child in module.named_children():
-            yield from _modules_outside(child, unit, f"{name}.{child_name}".lstrip("."))
+def _tied_weights(model: nn.Module, names: list[str]) -> dict[str, str]:
+    """For each of these modules that shares a weight with the rest of the model, name it there."""
+    places = list(model.named_parameters(remove_duplicate=False))
+    counts = Counter(weight for _, weight in places)
+    shared = [(place, weight) for place, weight in places if counts[weight] > 1]
+    prefixes = defaultdict[nn.Module, tuple[str, ...]](tuple)  # A module may have several names.
+    for name, module in model.named_modules(remove_duplicate=False):
+        prefixes[module] += (f"{name}.",)
+    tied: dict[str, str] = {}
+    for name in names:
+        unit = model.get_submodule(name)
+        inside = set(unit.parameters())
+        for place, weight in shared:
+            if weight in inside and not place.startswith(prefixes[unit]):
+                tied.setdefault(name, place)
+    return tied
 
 
 def _repeated_blocks(model: nn.Module) -> list[str]:
@@ -121,7 +118,7 @@ def _repeated_blocks(model: nn.Module) -> list[str]:
         for prefix, parent in model.named_modules()
         if isinstance(parent, _CONTAINERS)
         for name, child in parent.named_children()
-        if not _has_no_forward(child) and any(True for _ in child.parameters())
+        if _has_forward(child) and any(True for _ in child.parameters())
     }
     counts = Counter(type(child) for child in members.values())
     repeated = {name: child for name, child in members.items() if counts[type(child)] > 1}

@@ -6,20 +6,18 @@ as its CUDA kernel makes it, with the copies and scratch buffers in between.
 
 from collections.abc import Sequence
 
-from helpers.memory.calls import Call
 from helpers.memory.events import Event
 from helpers.memory.gpus import GPU
 from helpers.memory.workspaces import cublas, cudnn, native
+from helpers.memory.workspaces.calls import Call
 from helpers.memory.workspaces.timeline import Timeline
 
 RULES = cublas.RULES | cudnn.RULES | native.RULES
-WATCHED = frozenset(RULES)
 
 
 def add_workspaces(events: Sequence[Event], calls: Sequence[Call], gpu: GPU) -> list[Event]:
     """Return `events` with each kernel's own allocations and releases put in."""
     timeline = Timeline(events, gpu)
     for call in calls:
-        with timeline.inside(call):
-            RULES[call.name](timeline, *call.args)
+        timeline.replay(call, RULES[call.name])
     return timeline.finish()

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from helpers.memory.allocator import MiB
-from helpers.memory.calls import Layout
+from helpers.memory.workspaces.calls import Layout
 from helpers.memory.workspaces.timeline import Timeline
 
 
-def product(timeline: Timeline, *args: Any) -> None:
+def product(timeline: Timeline, *args: object) -> None:
+    """Add cuBLAS's workspace, and a copy of each factor that it cannot read as it is."""
     timeline.results()
     for factor in [arg for arg in args if isinstance(arg, Layout)][-2:]:
         if not _has_dense_rows_or_columns(factor):
@@ -29,7 +29,6 @@ def product(timeline: Timeline, *args: Any) -> None:
 
 def _has_dense_rows_or_columns(matrix: Layout) -> bool:
     """Return whether cuBLAS can read this matrix as it is."""
-    # cuBLAS takes no other layout, so PyTorch copies such a factor first.
     if len(matrix.shape) < 2:
         return True
     (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride[-2:]

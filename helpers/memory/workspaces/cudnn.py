@@ -9,21 +9,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from helpers.memory.calls import Layout
 from helpers.memory.gpus import GPU
 from helpers.memory.replay import CONVOLUTION_WORKSPACE
+from helpers.memory.workspaces.calls import Layout
 from helpers.memory.workspaces.native import staging_bytes
 from helpers.memory.workspaces.timeline import Timeline
 
 
 @dataclass(frozen=True)
 class _Convolution:
+    """A convolution's three tensors, and then its options in the operator's order."""
+
     x: Layout
     weight: Layout
     y: Layout
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
+    transposed: bool
+    output_padding: tuple[int, ...]
     groups: int
 
     @property
@@ -45,20 +49,18 @@ class _Convolution:
         return is_plain and self.weight.shape[2:] == (3, 3) and self.x.dtype.itemsize == 4
 
 
-def forward(timeline: Timeline, x: Layout, weight: Layout, _: Any, *options: Any) -> None:
-    stride, padding, dilation, _transposed, _output_padding, groups = options
-    conv = _Convolution(x, weight, timeline.call.results[0], stride, padding, dilation, groups)
+def forward(timeline: Timeline, x: Layout, weight: Layout, _bias: object, *options: Any) -> None:
+    conv = _Convolution(x, weight, timeline.call.result, *options)
     _copy_to_layout(timeline, conv, x, weight)
     timeline.result()
     timeline.scratch(workspace(conv, "output", timeline.gpu), CONVOLUTION_WORKSPACE)
 
 
 def backward(
-    timeline: Timeline, y: Layout, x: Layout, weight: Layout, _: Any, *options: Any
+    timeline: Timeline, y: Layout, x: Layout, weight: Layout, _bias: object, *options: Any
 ) -> None:
-    stride, padding, dilation, _transposed, _output_padding, groups, wanted = options
-    conv = _Convolution(x, weight, y, stride, padding, dilation, groups)
-    for_input, for_weight, for_bias = wanted
+    conv = _Convolution(x, weight, y, *options[:-1])
+    for_input, for_weight, for_bias = options[-1]
     _copy_to_layout(timeline, conv, x, weight, y)
     for is_wanted, result in ((for_input, "input gradient"), (for_weight, "weight gradient")):
         if is_wanted:

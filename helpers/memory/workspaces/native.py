@@ -2,23 +2,22 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-from helpers.memory.calls import Layout
 from helpers.memory.gpus import GPU
+from helpers.memory.workspaces.calls import Layout
 from helpers.memory.workspaces.timeline import Timeline
 
 _NO_REDUCTION = 0
 
 
-def needs_contiguous(timeline: Timeline, *args: Any) -> None:
+def needs_contiguous(timeline: Timeline, *args: object) -> None:
     """These kernels begin with `.contiguous()` on each input."""
     for arg in args:
         if isinstance(arg, Layout) and not arg.is_contiguous:
             timeline.hold(arg.nbytes)
 
 
-def needs_one_image_layout(timeline: Timeline, *args: Any) -> None:
+def needs_one_image_layout(timeline: Timeline, *args: object) -> None:
     """These take channels-first or channels-last, and copy a gradient to the input's layout."""
     images = [arg for arg in args[:2] if isinstance(arg, Layout) and len(arg.shape) >= 3]
     for image in images:
@@ -27,26 +26,26 @@ def needs_one_image_layout(timeline: Timeline, *args: Any) -> None:
             timeline.hold(image.nbytes)
 
 
-def softmax_backward(timeline: Timeline, gradient: Layout, *_: Any) -> None:
+def softmax_backward(timeline: Timeline, gradient: Layout, *_: object) -> None:
     """SoftMax.cu multiplies the gradient by the output first."""
     timeline.results()
     timeline.hold(gradient.nbytes)
 
 
-def safe_softmax(timeline: Timeline, scores: Layout, *_: Any) -> None:
+def safe_softmax(timeline: Timeline, scores: Layout, *_: object) -> None:
     """attention.cpp looks for rows that are wholly masked."""
     timeline.results()
     timeline.hold(scores.numel)
 
 
-def elementwise_loss(timeline: Timeline, x: Layout, _: Layout, reduction: int, *__: Any) -> None:
+def elementwise_loss(timeline: Timeline, x: Layout, _: Layout, reduction: int, *__: object) -> None:
     """Loss.cpp reduces each element's loss into a scalar that keeps a storage of the full size."""
     if reduction != _NO_REDUCTION:
         timeline.result(x.nbytes)
         timeline.hold(x.nbytes)
 
 
-def loss_with_logits(timeline: Timeline, logits: Layout, *args: Any) -> None:
+def loss_with_logits(timeline: Timeline, logits: Layout, *args: object) -> None:
     """Loss.cpp holds the log-sigmoid, and each element's loss if that is not the result."""
     timeline.hold(logits.nbytes)
     if args[-1] != _NO_REDUCTION:
@@ -54,7 +53,7 @@ def loss_with_logits(timeline: Timeline, logits: Layout, *args: Any) -> None:
 
 
 def embedding_backward(
-    timeline: Timeline, gradient: Layout, ids: Layout, rows: int, *_: Any
+    timeline: Timeline, gradient: Layout, ids: Layout, rows: int, *_: object
 ) -> None:
     """Above 3,072 ids, EmbeddingBackwardKernel.cu sums each row's gradients in groups of ten."""
     needs_contiguous(timeline, gradient)
@@ -64,7 +63,7 @@ def embedding_backward(
         timeline.hold(groups * gradient.shape[-1] * 4)
 
 
-def reduction(timeline: Timeline, x: Layout, dims: Any = None, *_: Any) -> None:
+def reduction(timeline: Timeline, x: Layout, dims: object = None, *_: object) -> None:
     timeline.results()
     if isinstance(dims, tuple):
         timeline.hold(staging_bytes(x, dims, timeline.gpu))
@@ -98,7 +97,9 @@ def staging_bytes(x: Layout, dims: tuple[int, ...], gpu: GPU) -> int:
     return 4 * outputs * blocks * width * vector if blocks > 1 else 0
 
 
-def efficient_attention_backward(timeline: Timeline, gradient: Layout, q: Layout, *_: Any) -> None:
+def efficient_attention_backward(
+    timeline: Timeline, gradient: Layout, q: Layout, *_: object
+) -> None:
     """attention_backward.cu adds up the queries' gradient in fp32, in tiles of 64 by 64."""
     if not gradient.is_dense_in([0, 2, 1, 3]):
         timeline.hold(gradient.nbytes)
@@ -109,7 +110,7 @@ def efficient_attention_backward(timeline: Timeline, gradient: Layout, q: Layout
 
 
 def flash_attention_backward(
-    timeline: Timeline, gradient: Layout, q: Layout, k: Layout, *_: Any
+    timeline: Timeline, gradient: Layout, q: Layout, k: Layout, *_: object
 ) -> None:
     """flash_api.cpp does too, and makes grouped keys' and values' gradients for every head."""
     if not gradient.is_dense_in([0, 2, 1, 3]):

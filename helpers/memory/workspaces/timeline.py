@@ -1,16 +1,18 @@
-"""What a rule can do while its operator runs."""
+"""Putting a kernel's own buffers in between the events of a trace."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import count
 
-from helpers.memory.calls import Call
 from helpers.memory.events import Event
 from helpers.memory.gpus import GPU
+from helpers.memory.workspaces.calls import Call
 
 
 class Timeline:
-    """Copies a trace's events in order, and lets rules add theirs in between."""
+    """Copies a trace's events in order, and lets rules add theirs in between.
+
+    A rule calls `result`, `hold`, `scratch` and `keep` in the order in which its kernel allocates.
+    """
 
     call: Call
 
@@ -21,13 +23,12 @@ class Timeline:
         self._numbers = count(max(event.tensor for event in events) + 1)
         self._held: list[Event] = []
         self._kept: set[object] = set()
-        self._enlarged: dict[int, int] = {}
+        self._enlarged: dict[int, int] = {}  # Results that CUDA gives more bytes, by number.
 
-    @contextmanager
-    def inside(self, call: Call) -> Iterator[None]:
+    def replay(self, call: Call, rule: Callable[..., None]) -> None:
         self._copy_until(call.start)
         self.call = call
-        yield
+        rule(self, *call.args)
         self.results()
         while self._held:
             self._release(self._held.pop())

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from helpers.memory.tracking import Operation
+
 
 class Layout(NamedTuple):
     """A tensor's shape, strides and dtype, without the tensor itself."""
@@ -13,6 +15,13 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    def make(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
 
     @property
     def numel(self) -> int:
@@ -54,17 +63,25 @@ class Call(NamedTuple):
 
     name: str
     args: tuple[Any, ...]  # In the schema's order, with the defaults filled in.
-    results: tuple[Any, ...]
+    result: Any
     start: int
     stop: int
     phase: str
     step: int
 
 
-def describe(value: Any) -> Any:
+def describe_call(
+    call: Operation, result: object, start: int, stop: int, phase: str, step: int
+) -> Call:
+    left_out = call.op._schema.arguments[len(call.args) :]
+    args = *call.args, *(call.kwargs.get(arg.name, arg.default_value) for arg in left_out)
+    return Call(call.name, tuple(map(_describe, args)), _describe(result), start, stop, phase, step)
+
+
+def _describe(value: object) -> object:
     """Replace each tensor with its `Layout`, and each list with a tuple."""
     if isinstance(value, Tensor):
-        return Layout(tuple(value.shape), value.stride(), value.dtype)
+        return Layout.of(value)
     if isinstance(value, list | tuple):
-        return tuple(map(describe, value))
+        return tuple(map(_describe, value))
     return value
