@@ -16,13 +16,24 @@ from nbclient import NotebookClient
 RELEASED = json.loads(Path(__file__).with_name("code_cells.json").read_text("utf-8"))
 
 
-def run(sources, folder):
-    """Run the cells, which assert their own claims. Return the last cell's text."""
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-    resources = {"metadata": {"path": folder}}
-    NotebookClient(notebook, kernel_name="python3", timeout=600, resources=resources).execute()
-    outputs = notebook.cells[-1].outputs
-    return "".join(output.get("text") or output.data.get("text/plain", "") for output in outputs)
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Return a function that runs a notebook's cells, and returns the last one's text.
+
+    The notebooks share one kernel, since importing PyTorch takes longer than most of them do.
+    """
+    notebook = nbformat.v4.new_notebook()
+    resources = {"metadata": {"path": tmp_path_factory.mktemp("labs")}}
+    client = NotebookClient(notebook, kernel_name="python3", timeout=600, resources=resources)
+
+    def run(sources):
+        notebook.cells = list(map(nbformat.v4.new_code_cell, ["%reset -f", *sources]))
+        for index, cell in enumerate(notebook.cells):
+            outputs = client.execute_cell(cell, index).outputs
+        return "".join(out.get("text") or out.data.get("text/plain", "") for out in outputs)
+
+    with client.setup_kernel():
+        yield run
 
 
 def check_uses_of_helpers(sources):
@@ -55,5 +66,5 @@ def test_a_call_that_no_longer_works_is_seen(call):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RELEASED if name.startswith("labs/")])
-def test_a_released_solution_passes(name, tmp_path):
-    assert re.search(r"\b([1-9]) of \1 passed", run(RELEASED[name], tmp_path))
+def test_a_released_solution_passes(name, run):
+    assert re.search(r"\b([1-9]) of \1 passed", run(RELEASED[name]))
