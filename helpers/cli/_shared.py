@@ -1,6 +1,10 @@
-"""What the commands that write a report share."""
+"""What `rehearse`, `fit` and `trace` share: their arguments, and the file of `--json`."""
 
+import argparse
 import json
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from helpers.labbook.working_copy import write_whole
@@ -13,7 +17,35 @@ _KEYS = {
 }
 
 
-def check_destination(path: Path, command: str = "rehearse") -> None:
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", metavar="FILE", type=Path, help="also write the report here")
+
+
+def add_script_arguments(parser: argparse.ArgumentParser, exit_codes: str) -> None:
+    """Add the arguments of a command that runs a user's script."""
+    parser.epilog = (
+        f"Options after the script's name go to the script. The exit code is {exit_codes}. This "
+        "runs the script as you, and is not a sandbox."
+    )
+    add_json_argument(parser)
+    add = parser.add_argument
+    add("--verbose", action="store_true", help="also show the script's output and traceback")
+    add("-m", "--module", action="store_true", help="the script is a module, as for python -m")
+    add("script", help="a Python file, as you would give it to torchrun or python")
+    add("arguments", nargs=argparse.REMAINDER, help="the script's own")
+
+
+@contextmanager
+def sigterm_as_ctrl_c() -> Iterator[None]:
+    """Make SIGTERM raise `KeyboardInterrupt`, so that the command still cleans up."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def check_destination(path: Path, command: str) -> None:
     """Refuse a `--json` file that holds anything but an earlier report of the same command.
 
     With its file name forgotten, `--json train.py config.yaml` must not replace the script.

@@ -5,11 +5,6 @@ import math
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from helpers.grading.results import Grade
-    from helpers.grading.submissions import Class
 
 HELP = "grade the labs that learners have submitted"
 
@@ -39,23 +34,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from platformdirs import user_cache_path
 
-    from helpers.grading import answers, batch, results
-    from helpers.grading.running import Limits
+    from helpers.grading import answers, batch, results, running, spreadsheets, submissions
 
     _check_options(options)
-    labs = _chosen_labs(options.labs)
-    found = _find(options, labs)
+    labs, owners = _chosen_labs(options.labs), options.owners
+    given = spreadsheets.read_owners(owners) if owners and owners.exists() else None
+    found = submissions.find_class(options.folder, given, labs)
+    print(results.roster(found), flush=True)
+    if owners and given is None:
+        rows = [[s.file, s.learner] for s in found.submissions]
+        spreadsheets.write_rows(owners, [spreadsheets.OWNER_COLUMNS, *rows])
+        print(f"\nWrote {owners}. Correct its learner column, and pass it with --owners.")
     if options.answers:  # This needs no code to run, so --dry-run writes it too.
         answers.write_answers(found.submissions, options.answers)
     if options.dry_run:
         return 0
 
-    limits = Limits(options.timeout, options.memory)
+    limits = running.Limits(options.timeout, options.memory)
     jobs = batch.choose_jobs(options.jobs, limits)
     cache = options.cache or user_cache_path("batchlab") / "grades"
     grades, finished = batch.grade_class(found.submissions, limits, jobs, cache, options.fresh)
     grades = results.complete(grades, (s.learner for s in found.submissions), labs)
-    _write(options, found, grades, finished)
+    if _may_write(options.csv, finished):
+        results.write_csv(grades, options.csv)
+    if _may_write(options.gradebook, finished):
+        ids = {s.learner: s.owner.id for s in found.submissions if s.owner.id}
+        results.write_gradebook(grades, ids, options.gradebook)
     if not finished:
         print("Interrupted. The results so far are saved: run it again to go on.", file=sys.stderr)
         return 130
@@ -66,7 +70,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check_options(options: argparse.Namespace) -> None:
-    """Fail now, and not after an hour of grading."""
+    """Refuse bad numbers and unwritable files now, and not after an hour of grading."""
     from helpers.grading import results, spreadsheets, submissions
 
     for name in ("timeout", "memory", "jobs"):
@@ -77,7 +81,7 @@ def _check_options(options: argparse.Namespace) -> None:
     if len(set(paths)) < len(paths):
         raise ValueError("--csv, --gradebook, --answers and --owners each need a file of their own")
     if options.csv:
-        results.check_destination(options.csv)
+        spreadsheets.require_replaceable(options.csv, results.CSV_HEADER, "grades")
     if options.gradebook:
         spreadsheets.require_replaceable(options.gradebook, results.GRADEBOOK_HEADER, "a gradebook")
     if options.answers:
@@ -97,32 +101,8 @@ def _chosen_labs(text: str | None) -> list[str]:
     return [by_number[number] for number in numbers]
 
 
-def _find(options: argparse.Namespace, labs: list[str]) -> "Class":
-    from helpers.grading import owner_file, roster, submissions
-
-    path = options.owners
-    given = owner_file.read_owners(path) if path and path.exists() else None
-    found = submissions.find_class(options.folder, given, labs)
-    print(roster.roster(found), flush=True)
-    if path and given is None:
-        owner_file.write_owners(path, ((s.file, s.learner) for s in found.submissions))
-        print(f"\nWrote {path}. Correct its learner column, and pass it with --owners.")
-    return found
-
-
-def _write(
-    options: argparse.Namespace, found: "Class", grades: "list[Grade]", finished: bool
-) -> None:
-    from helpers.grading import results
-
-    def may_write(path: Path | None) -> bool:
-        if path and path.exists() and not finished:  # It may have every grade of an earlier run.
-            print(f"{path} is left as it was.", file=sys.stderr)
-            return False
-        return path is not None
-
-    if may_write(options.csv):
-        results.write_csv(grades, options.csv)
-    if may_write(options.gradebook):
-        ids = {s.learner: s.owner.id for s in found.submissions if s.owner.id}
-        results.write_gradebook(grades, ids, options.gradebook)
+def _may_write(path: Path | None, finished: bool) -> bool:
+    if path and path.exists() and not finished:  # It may have every grade of an earlier run.
+        print(f"{path} is left as it was.", file=sys.stderr)
+        return False
+    return path is not None

@@ -3,15 +3,15 @@
 import argparse
 from pathlib import Path
 
-from helpers.cli._reports import check_destination, write_report
+from helpers.cli._shared import add_json_argument, check_destination, write_report
 
 HELP = "say where the time of a training step went, from torch.profiler's traces"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Elective 13 has the lines that record a trace, and explains the times."
+    add_json_argument(parser)
     add = parser.add_argument
-    add("--json", metavar="FILE", type=Path, help="also write the report here")
     add("--figure", metavar="FILE", type=Path, help="draw the timeline into this new .png file")
     add("traces", metavar="TRACE", nargs="+", help="a .json, .gz or .zst file, or a folder of them")
 

@@ -1,8 +1,8 @@
 """`batchlab grade`, in three steps.
 
-1. Find: `files` lists a folder or zip file, `notebooks` reads each file, `names` and `owners` say
-   whose it is, and `submissions` puts these together.
-2. Run: `running` grades a notebook in a process from `processes`, where `inside` runs its cells
-   in a `shell`. `batch` does so for a whole class, and keeps each result in `cache`.
-3. Report: `roster`, `results` (the table and the CSV files) and `answers` (the written answers).
+1. Find: `submissions.find_class` reads each notebook that `files` lists in a folder or a zip file.
+   `owners` decides whose it is, from the names that `names` reads in its path.
+2. Run: `batch.grade_class` grades several notebooks at a time, and saves each result. `running`
+   starts and watches a process for one notebook, and `kernel` is what that process does.
+3. Report: `results` (the tables and the CSV files) and `answers` (the written answers).
 """

@@ -8,8 +8,7 @@ from html import escape
 from itertools import groupby
 from pathlib import Path
 
-from helpers.grading.notebooks import Notebook, blank_cells
-from helpers.grading.submissions import ANSWERS_PAGE_START, Submission
+from helpers.grading.submissions import ANSWERS_PAGE_START, Notebook, Submission, blank_cells
 from helpers.labbook.working_copy import write_whole
 
 _LABEL = re.compile(r"[*_]*My (?:prediction|explanation|plan)[*_]*:[*_]*", re.IGNORECASE)
@@ -50,20 +49,21 @@ def written_answers(notebook: Notebook) -> Iterator[tuple[str, str, str, str]]:
             continue
         parts = [_DOTS.sub("", answer).strip()]
         for following in cells[index + 1 :]:
-            if not _was_added(following):
+            if not _is_learners_own(following):
                 break
             parts.append(following.strip())
         yield lab, section, " ".join(question.split()), "\n".join(parts).strip()
 
 
-def _was_added(cell: str) -> bool:
-    """Some learners answer in a cell of their own, below the question."""
+def _is_learners_own(cell: str) -> bool:
+    """Say whether the learner added this cell. Some answer in a new one, below the question."""
     if cell in blank_cells("markdown") or cell.startswith(("#", "<details>")):
         return False
     return not (_LABEL.search(cell) or _QUESTION.match(cell))
 
 
 def write_answers(submissions: list[Submission], path: Path) -> None:
+    """Write the page, with the labs in which somebody has answered a question."""
     labs: dict[str, dict[str, _Question]] = defaultdict(dict)
     for submission in sorted(submissions, key=lambda submission: submission.learner.casefold()):
         if submission.notebook.labs:

@@ -43,6 +43,8 @@ class File:
 
 @dataclass(frozen=True)
 class _Entry:
+    """A file or a folder that has not been read yet, on disk or in a zip file."""
+
     parts: Parts
     size: int
     open: Callable[[], IO[bytes]] | None  # None for a folder.
@@ -51,6 +53,8 @@ class _Entry:
 
 @dataclass
 class _Allowance:
+    """How much more may be unpacked from one zip file, with the zip files inside it."""
+
     bytes_left: int
 
 
@@ -83,6 +87,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def _walk(folder: Path, parts: Parts, above: tuple[Path, ...] = ()) -> Iterator[_Entry]:
+    """List a folder's tree. `above` has the folders on the way here, which a link may lead to."""
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
         if _is_hidden(path.name):
@@ -130,6 +135,7 @@ def _paths_to_skip(entries: list[_Entry]) -> set[Parts]:
 
 
 def _read_all(entries: list[_Entry], depth: int, allowance: _Allowance | None) -> Iterator[File]:
+    """Read the entries that look like work. They are inside `depth` zip files."""
     skipped = _paths_to_skip(entries)
     for entry in entries:
         parts, name = entry.parts, entry.parts[-1]

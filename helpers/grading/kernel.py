@@ -1,7 +1,6 @@
 """The process that runs one learner's notebook, cell by cell, in IPython.
 
-It reads its job from `job.json`, and adds a line to `events.jsonl` before each cell and check. If
-it is killed, the grader sees from the last line what it was doing.
+It reports before each cell and each check. So if it is killed, `running` knows what it was doing.
 """
 
 import builtins
@@ -9,34 +8,35 @@ import contextlib
 import gc
 import json
 import os
+import pickle
 import re
 import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from traitlets.config import Config
 
-from helpers.grading.processes import EVENTS, JOB
+from helpers.grading.running import ENDED_THE_KERNEL, JOB, PROGRESS, Job, Progress
 from helpers.grading.shell import GradingShell
 from helpers.labbook.blame import describe
 from helpers.labbook.checking import this_kernel
 from helpers.labbook.definitions import live_code, names_used
-from helpers.labbook.exercises import LABS, Exercise
+from helpers.labbook.exercises import LABS, Answer, Exercise
 from helpers.labbook.judging import judge
 from helpers.labbook.starters import is_starter
 from helpers.labbook.verdicts import ERROR, FAILED, NOT_ATTEMPTED, Result
 from helpers.processes.trees import is_alive, kill_tree
 from helpers.workers.caller.forked import fork_server_from_here
 
-Report = Callable[..., None]
+Report = Callable[..., None]  # Takes the fields of `Progress` that have changed.
 # Python's message, and NumPy's.
 _MISSING_FILE = re.compile(r"FileNotFoundError: (?:.*?: '(.+?)'|(\S+) not found)")
 
@@ -54,7 +54,7 @@ def serve_forks() -> None:
     torch.optim.SGD([torch.zeros(1)]).step()  # The first optimizer imports torch.compile's modules.
     gc.freeze()  # A collection in a fork would otherwise copy every page that has an object.
     for line in sys.stdin:
-        with contextlib.suppress(ChildProcessError):
+        with contextlib.suppress(ChildProcessError):  # Reap the forks that have ended.
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         if pid := os.fork():
@@ -64,63 +64,76 @@ def serve_forks() -> None:
             os.setsid()
             replies.close()
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            run_job(Path(json.loads(line)), forked=True)
+            run_job(json.loads(line), forked=True)
         finally:
             os._exit(1)
 
 
-def run_job(folder: Path, forked: bool = False) -> None:
-    job = json.loads((folder / JOB).read_bytes())
-    events = (folder / EVENTS).open("a", buffering=1)
+def run_job(folder: str, forked: bool = False) -> None:
+    """Run the cells of the job in `folder`, and report each exercise's verdict."""
+    job: Job = pickle.loads(Path(folder, JOB).read_bytes())
+    progress, reports = Progress(), Path(folder, PROGRESS).open("a", buffering=1)  # noqa: SIM115
 
-    def report(**event: Any) -> None:
-        print(json.dumps(event), file=events)
+    def report(**changes: object) -> None:
+        vars(progress).update(changes)
+        print(json.dumps(asdict(progress)), file=reports)
 
-    os.chdir(folder / "work")
+    os.mkdir(work := Path(folder, "work"))
+    os.chdir(work)
     sys.path.insert(0, "")  # As in a kernel, a module that a cell writes can be imported.
     if forked:
         fork_server_from_here()  # For `launch`, which would otherwise import PyTorch once more.
-    threading.Thread(target=_end_with, args=[psutil.Process(job["grader"])], daemon=True).start()
+    threading.Thread(target=_end_with, args=[psutil.Process(job.grader_pid)], daemon=True).start()
     config = Config({"HistoryManager": {"enabled": False}})
-    shell = GradingShell.instance(config=config, ipython_dir=str(folder))
+    shell = GradingShell.instance(config=config, ipython_dir=folder)
     shell.user_ns["sys"] = sys  # The cell that installs the course on Colab would import it.
-    this_kernel.judge = partial(_judge_and_report, job["fatal_checks"], report)
+    this_kernel.judge = partial(_judge_and_report, job.fatal_checks, report)
 
-    errors = _run_cells(shell, dict(job["cells"]), report)
+    broken_cells = _run_cells(shell, job, report) | job.fatal_cells
     report(cell=None)
-    verdicts = {id: _verdict(id, shell) for id in job["ids"]}
-    undefined = [id for id in job["ids"] if id not in this_kernel.attempts]
-    report(verdicts=verdicts, undefined=undefined, errors=list(errors.items()))
+    verdicts = {id: _verdict(id, shell) for id in job.exercises}
+    repeatable = all(status != ERROR for status, _ in verdicts.values())
+    repeatable &= ENDED_THE_KERNEL not in (*job.fatal_cells.values(), *job.fatal_checks.values())
+    for id in verdicts.keys() - this_kernel.attempts.keys():
+        for number, why in broken_cells.items():
+            if re.search(rf"(?m)\b(def |import .*)\b{id}\b|^{id}\s*=", job.cells[number]):
+                verdicts[id] = ERROR, f"Its cell did not define it: {why}"
+    report(verdicts=verdicts, repeatable=repeatable)
     threading.Event().wait()  # The grader ends it, together with whatever it has started.
 
 
 def _end_with(grader: psutil.Process) -> None:
+    """End this process and its ranks if the grader is killed."""
     while is_alive(grader):
         time.sleep(1)
     kill_tree(os.getpid())
 
 
-def _run_cells(shell: GradingShell, cells: dict[int, str], report: Report) -> dict[int, str]:
-    """Run each cell, and return the errors of those that raised."""
+def _run_cells(shell: GradingShell, job: Job, report: Report) -> dict[int, str]:
+    """Run each cell that is not fatal, and say what went wrong in those that raised."""
     errors: dict[int, BaseException] = {}
 
     def run(number: int) -> None:
         report(cell=number)
-        result = shell.run_cell(cells[number], store_history=True)
+        result = shell.run_cell(job.cells[number], store_history=True)
         errors.pop(number, None)
         if error := result.error_before_exec or result.error_in_exec:
             errors[number] = error
 
-    for number in cells:
+    for number in sorted(job.cells.keys() - job.fatal_cells.keys()):
         run(number)
     # A cell may have been moved above the one that it needs.
     for number in [number for number, error in errors.items() if isinstance(error, NameError)]:
         run(number)
-    return {number: describe(error) for number, error in errors.items()}
+    return {number: f"it raised {describe(error)}" for number, error in errors.items()}
 
 
 def _verdict(id: str, shell: GradingShell) -> tuple[str, str]:
-    """An answer that fails for want of something that could not be loaded here is not judged."""
+    """Return an exercise's status and reason.
+
+    It is "error", not "failed", if the answer needs a name, a package or a file that the learner
+    may have had and the grader does not.
+    """
     result = this_kernel.verdict(id, shell.user_ns)
     if result.status == FAILED:
         answer = this_kernel.attempts[id].answer
@@ -139,9 +152,9 @@ def _verdict(id: str, shell: GradingShell) -> tuple[str, str]:
 
 
 def _judge_and_report(
-    fatal_checks: dict[str, str], report: Report, entry: Exercise, answer: Any
+    fatal_checks: dict[str, str], report: Report, entry: Exercise, answer: Answer
 ) -> Result:
-    """Skip starter code, and code that ended an earlier process."""
+    """Judge an answer, unless it is starter code or has ended an earlier process."""
     code = live_code(getattr(answer, "__name__", ""), answer)
     if getattr(answer, "__name__", "") == entry.id and is_starter(entry.id, code):
         return Result(entry.id, NOT_ATTEMPTED)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -10,21 +10,15 @@ from helpers.grading import names
 from helpers.grading.files import Parts
 from helpers.grading.names import Name
 
-
-@dataclass(frozen=True)
-class Item:
-    """A path, and the labs that are worked on in it: none, for an empty folder or a blank lab."""
-
-    parts: Parts
-    labs: frozenset[str]
-    is_folder: bool = False
+# Each path, and the labs that are worked on in it: none, for an empty folder or a blank lab.
+Worked = Mapping[Parts, set[str]]
 
 
 @dataclass(frozen=True)
 class Owner:
     learner: str
     id: str = ""  # Canvas's number for this learner.
-    named: bool = True
+    named: bool = True  # False if the path has no name in it, and so stands in for one.
 
 
 @dataclass(frozen=True)
@@ -35,113 +29,146 @@ class _Claim:
     path: Parts
 
 
-def find_owners(items: Sequence[Item], root: str) -> tuple[dict[Item, Owner], list[str]]:
-    """Return each item's owner, and notes for the teacher. `root` is the top folder's name."""
+def find_owners(
+    worked: Worked, given: Mapping[Parts, str], root: str
+) -> tuple[dict[Parts, Owner], list[str]]:
+    """Return each path's owner, and notes for the teacher. `root` is the top folder's name.
+
+    `given` is the teacher's list, in which the longest path wins. Files that it gives to nobody
+    get no owner.
+    """
+    chosen = {}
+    for file in worked:
+        above = (file[:end] for end in range(len(file), -1, -1))
+        if (path := next((path for path in above if path in given), None)) is not None:
+            chosen[file] = given[path]
+    # Names are read with the whole class in view, so that settling one file moves no other.
+    found, notes = _read_from_paths(worked, root)
+    unsettled = {file: labs for file, labs in worked.items() if file not in chosen}
+    if chosen:
+        _, notes = _read_from_paths(unsettled, root)
+    # What is left of a learner whose work was all given away is no learner.
+    gone = {found[file].learner for file in chosen}
+    gone -= {found[file].learner for file in unsettled if worked[file]}
+    owners = {file: found[file] for file in unsettled if found[file].learner not in gone}
+    owners |= {file: Owner(name, found[file].id) for file, name in chosen.items() if name}
+    return owners, notes
+
+
+def _read_from_paths(worked: Worked, root: str) -> tuple[dict[Parts, Owner], list[str]]:
     notes: list[str] = []
-    claims = _platform_claims(items, root)
-    paths = {item: path for item in items if item not in claims and (path := _names_along(item))}
-    claims |= _plain_claims(paths, "", notes)
-    owners = _join_equal_names(claims, notes)
-    notes += _similar_names({owner.learner for item, owner in owners.items() if item.labs})
-    return {item: owners.get(item) or _nobody(item, root) for item in items}, notes
+    claims = _platform_claims(worked, root)
+    along = {file: path for file in worked if file not in claims and (path := _names_along(file))}
+    claims |= _plain_claims(along, worked, "", notes)
+    owners = _join_equal_names(claims, worked, notes)
+    notes += _similar_names({owner.learner for file, owner in owners.items() if worked[file]})
+    return {file: owners.get(file) or _nobody(file, root) for file in worked}, notes
 
 
-def _platform_claims(items: Sequence[Item], root: str) -> dict[Item, _Claim]:
-    claims: dict[Item, _Claim] = {}
+def _platform_claims(worked: Worked, root: str) -> dict[Parts, _Claim]:
+    """Find the names that a platform, such as Moodle, has put into these paths."""
+    claims: dict[Parts, _Claim] = {}
     uploads: dict[str, set[str]] = defaultdict(set)
-    for item in items:
-        for depth, (parent, part) in enumerate(zip((root, *item.parts), item.parts, strict=False)):
+    for file in worked:
+        for depth, (parent, part) in enumerate(zip((root, *file), file, strict=False)):
             if name := names.from_platform(part, parent):
-                claims[item] = _Claim(name, item.parts[: depth + 1])
+                claims[file] = _Claim(name, file[: depth + 1])
                 uploads[name.upload].add(part)
                 break
         # nbgrader: submitted/STUDENT/ASSIGNMENT/NOTEBOOK.
-        if item not in claims and item.parts[0] == "submitted" and len(item.parts) == 4:
-            claims[item] = _Claim(Name(item.parts[1], platform="nbgrader"), item.parts[:2])
+        if file not in claims and file[0] == "submitted" and len(file) == 4:
+            claims[file] = _Claim(Name(file[1], platform="nbgrader"), file[:2])
     # Canvas never gives two files one number, so "cs7_17_305_ana" and "..._ben" are not its names.
     shared = {number for number, files in uploads.items() if number and len(files) > 1}
-    return {item: claim for item, claim in claims.items() if claim.name.upload not in shared}
+    return {file: claim for file, claim in claims.items() if claim.name.upload not in shared}
 
 
-def _names_along(item: Item) -> list[_Claim]:
+def _names_along(file: Parts) -> list[_Claim]:
     """List each part of the path that could be a name, from the top down."""
-    found = ((names.name_in(part), depth) for depth, part in enumerate(item.parts))
-    return [_Claim(Name(text), item.parts[: depth + 1]) for text, depth in found if text]
+    found = ((names.name_in(part), depth) for depth, part in enumerate(file))
+    return [_Claim(Name(text), file[: depth + 1]) for text, depth in found if text]
 
 
 def _plain_claims(
-    paths: dict[Item, list[_Claim]], prefix: str, notes: list[str]
-) -> dict[Item, _Claim]:
+    along: dict[Parts, list[_Claim]], worked: Worked, prefix: str, notes: list[str]
+) -> dict[Parts, _Claim]:
     """Take each path's first name, unless that is a folder that may hold several learners."""
-    folders: dict[Parts, dict[Item, list[_Claim]]] = defaultdict(dict)
-    for item, path in paths.items():
-        folders[path[0].path][item] = path
-    learners = {path[0].name.text.casefold() for item, path in paths.items() if item.labs}
+    folders: dict[Parts, dict[Parts, list[_Claim]]] = defaultdict(dict)
+    for file, path in along.items():
+        folders[path[0].path][file] = path
+    learners = {path[0].name.text.casefold() for file, path in along.items() if worked[file]}
 
-    claims: dict[Item, _Claim] = {}
+    claims: dict[Parts, _Claim] = {}
     for folder, inside in folders.items():
         name = next(iter(inside.values()))[0].name.text
         # "ana/ana_lab01.ipynb" repeats the name above it, and so names nobody else.
         below = {
-            item: [claim for claim in path[1:] if claim.name.text.casefold() != name.casefold()]
-            for item, path in inside.items()
+            file: [claim for claim in path[1:] if claim.name.text.casefold() != name.casefold()]
+            for file, path in inside.items()
         }
         is_around_all = not prefix and learners == {name.casefold()}
-        if _may_hold_several(below, learners, is_around_all):
-            below = {item: path for item, path in below.items() if path}
-            claims |= _plain_claims(below, "" if is_around_all else f"{prefix}{name}/", notes)
+        if _may_hold_several(below, worked, learners, is_around_all):
+            below = {file: path for file, path in below.items() if path}
+            inner_prefix = "" if is_around_all else f"{prefix}{name}/"
+            claims |= _plain_claims(below, worked, inner_prefix, notes)
             notes.append(f'"{"/".join(folder)}" may hold several learners, so it is split up.')
         own = _Claim(Name(prefix + name), folder)
-        claims |= {item: own for item in inside if item not in claims}
+        claims |= {file: own for file in inside if file not in claims}
     return claims
 
 
 def _may_hold_several(
-    below: dict[Item, list[_Claim]], learners: set[str], is_around_all: bool
+    below: dict[Parts, list[_Claim]], worked: Worked, learners: set[str], is_around_all: bool
 ) -> bool:
-    """`below` has the names further down the path of each file in one folder."""
-    worked = {item: path for item, path in below.items() if item.labs}
-    named = {item: [claim.name.text.casefold() for claim in path] for item, path in worked.items()}
-    # In "inbox/ana_lab01.ipynb", the word beside the lab's number is likely to be a name.
-    beside_a_lab = {
-        claim.name.text.casefold()
-        for path in worked.values()
-        for claim in path
-        if names.labs_named_in(claim.path[-1])
-    }
+    """Say whether a folder may be more than one learner's.
+
+    `below` has the names further down the path of each file in it. `learners` are the names at the
+    folder's own level, and `is_around_all` says that it holds all the work of the class.
+    """
+    names_by_lab: dict[str, set[tuple[str, ...]]] = defaultdict(set)
+    beside_a_lab = set()  # In "inbox/ana_lab01.ipynb", the word beside the lab is likely a name.
+    for file, path in below.items():
+        for lab in worked[file]:
+            names_by_lab[lab].add(tuple(claim.name.text.casefold() for claim in path))
+            beside_a_lab |= {
+                c.name.text.casefold() for c in path if names.labs_named_in(c.path[-1])
+            }
+    all_names = set().union(*names_by_lab.values()) - {()}
     return (
-        any(a.labs & b.labs and named[a] != named[b] for a, b in combinations(worked, 2))
+        any(len(found) > 1 for found in names_by_lab.values())
         or len(beside_a_lab) > 1
-        or any(learners.intersection(path) for path in named.values())
-        or (is_around_all and len({tuple(path) for path in named.values() if path}) > 1)
+        or any(map(learners.intersection, all_names))
+        or (is_around_all and len(all_names) > 1)
     )
 
 
-def _join_equal_names(claims: dict[Item, _Claim], notes: list[str]) -> dict[Item, Owner]:
+def _join_equal_names(
+    claims: dict[Parts, _Claim], worked: Worked, notes: list[str]
+) -> dict[Parts, Owner]:
     """Make one learner of each name, whatever its case, unless two people may share it."""
-    by_name: dict[str, dict[Item, _Claim]] = defaultdict(dict)
-    for item, claim in claims.items():
-        by_name[claim.name.text.casefold()][item] = claim
+    by_name: dict[str, dict[Parts, _Claim]] = defaultdict(dict)
+    for file, claim in claims.items():
+        by_name[claim.name.text.casefold()][file] = claim
 
-    owners: dict[Item, Owner] = {}
+    owners: dict[Parts, Owner] = {}
     for group in by_name.values():
-        worked = [item for item in group if item.labs]
         is_shared = any(
-            _may_be_two(group[a], group[b], bool(a.labs & b.labs))
-            for a, b in combinations(worked or group, 2)
+            _may_be_two(group[a], group[b], bool(worked[a] & worked[b]))
+            for a, b in combinations([file for file in group if worked[file]] or group, 2)
         )
         first = next(iter(group.values())).name.text
-        for item, claim in group.items():
+        for file, claim in group.items():
             name = claim.name
             label = f"{first} ({name.id or '/'.join(claim.path)})" if is_shared else first
-            owners[item] = Owner(label, name.id if name.platform == "Canvas" else "")
+            owners[file] = Owner(label, name.id if name.platform == "Canvas" else "")
         if is_shared and any(claim.name.platform != "Canvas" for claim in group.values()):
-            labels = sorted({owners[item].learner for item in group})
+            labels = sorted({owners[file].learner for file in group})
             notes.append(f"These share a name, and are kept apart: {', '.join(labels)}.")
     return owners
 
 
 def _may_be_two(a: _Claim, b: _Claim, have_the_same_lab: bool) -> bool:
+    """Say whether two files that carry the same name may be from two people."""
     if a.name.platform != b.name.platform:
         return True
     if a.name.platform == "Canvas":
@@ -159,10 +186,10 @@ def _similar_names(learners: set[str]) -> Iterator[str]:
             yield f'"{a}" and "{b}" may be one person. They are kept apart.'
 
 
-def _nobody(item: Item, root: str) -> Owner:
-    """A copy of the course is one person's. Any other file with no name stands alone."""
-    if "labs" in item.parts[:-1]:
-        above = item.parts[: item.parts.index("labs")]
+def _nobody(file: Parts, root: str) -> Owner:
+    """Make an owner for a path that has no name: one for a copy of the course, or else its own."""
+    if "labs" in file[:-1]:
+        above = file[: file.index("labs")]
         above = above[:-1] if above[-1:] == ("batchlab",) else above
         return Owner("/".join(above) or names.without_extension(root), named=False)
-    return Owner(names.without_extension("/".join(item.parts)), named=False)
+    return Owner(names.without_extension("/".join(file)), named=False)

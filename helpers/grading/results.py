@@ -1,11 +1,14 @@
-"""The class's grades: a table to read, a CSV file of exercises, and a gradebook."""
+"""What the teacher reads: who was found, the table of grades, and the two CSV files."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, fields, replace
+from itertools import groupby
 from pathlib import Path
 
-from helpers.grading.spreadsheets import one_line, read_rows, require_replaceable, write_rows
+from helpers.findings.codes import counted
+from helpers.grading.spreadsheets import one_line, read_rows, write_rows
+from helpers.grading.submissions import Class
 from helpers.labbook.exercises import catalogue, ids_in
 from helpers.labbook.verdicts import ERROR, FAILED, NOT_ATTEMPTED, PASSED
 
@@ -25,7 +28,37 @@ class Grade:
 
 
 COLUMNS = [field.name for field in fields(Grade)]
+CSV_HEADER = ",".join(COLUMNS)
 GRADEBOOK_HEADER = r"learner,id,(\d\d_\w+,)*passed,out of,errors"
+
+
+def roster(found: Class) -> str:
+    """Say who was found and what is in doubt. This is printed before anything runs."""
+    worked: dict[str, set[str]] = defaultdict(set)
+    blank: dict[str, set[str]] = defaultdict(set)
+    for submission in found.submissions:
+        labs = blank if submission.notebook.blank else worked
+        labs[submission.learner] |= set(submission.notebook.labs)
+    learners = sorted({*worked, *blank}, key=lambda name: (name.casefold(), name))
+    width = max(map(len, learners)) + 2
+
+    lines = [f"Found {counted(len(learners), 'learner')}:"]
+    for learner in learners:
+        line = f"  {one_line(learner).ljust(width)}{counted(len(worked[learner]), 'lab')}"
+        if worked[learner]:
+            line += ": " + ", ".join(lab[:2] for lab in sorted(worked[learner]))
+        if untouched := blank[learner] - worked[learner]:
+            line += f" (and {len(untouched)} untouched)"
+        lines.append(line)
+    if found.owner_notes:
+        lines += ["", "Check whose work this is:", *(f"  {one_line(n)}" for n in found.owner_notes)]
+        lines.append(
+            "To join files, run with --dry-run --owners owners.csv, and give them the same learner "
+            "in that file.\nOne line can name a whole folder. Then grade with --owners owners.csv."
+        )
+    if found.notes:
+        lines += ["", "Notes:", *(f"  {one_line(note)}" for note in found.notes)]
+    return "\n".join(lines)
 
 
 def complete(
@@ -36,19 +69,19 @@ def complete(
     exercises = _exercises_given(grades, labs)
     grades.sort(key=lambda g: (_BEST_FIRST.index(g.status), g.file), reverse=True)
     best = {(grade.learner, grade.exercise): grade for grade in grades}
-    rows = []
-    for learner in sorted({*learners, *(g.learner for g in grades)}, key=lambda n: (n.lower(), n)):
+    rows = [grade for grade in grades if not grade.exercise]  # Files that show no lab.
+    for learner in {*learners, *(grade.learner for grade in grades)}:
         for id, lab in exercises:
             missing = Grade(learner, lab, id, MISSING, "No notebook has this exercise.", "")
             rows.append(replace(best.get((learner, id), missing), lab=lab))
-        rows += [grade for grade in grades if grade.learner == learner and not grade.exercise]
-    return rows
+    return sorted(rows, key=lambda row: (row.learner.lower(), row.learner, not row.exercise))
 
 
 def _exercises_given(grades: list[Grade], labs: Iterable[str]) -> list[tuple[str, str]]:
-    """List (id, lab). A class with an earlier edition of a lab is graded on that edition.
+    """List the id and the lab of each exercise that the class was given.
 
-    An exercise that has moved counts once: under its new lab, if anybody has that.
+    A class with an earlier edition of a lab is graded on that edition. An exercise that has moved
+    counts once: under its new lab, if anybody has that.
     """
     submitted = {grade.lab for grade in grades}
     given = [(grade.exercise, grade.lab) for grade in grades if grade.exercise]
@@ -58,6 +91,7 @@ def _exercises_given(grades: list[Grade], labs: Iterable[str]) -> list[tuple[str
 
 
 def table(grades: list[Grade]) -> str:
+    """Show what `complete` returned, in one table for each lab."""
     lines = []
     graded = [grade for grade in grades if grade.exercise]
     width = max(len(grade.learner) for grade in grades) + 2
@@ -68,8 +102,7 @@ def table(grades: list[Grade]) -> str:
             continue
         sizes = {g.exercise: max(len(g.exercise), len(NOT_ATTEMPTED)) + 2 for g in in_lab}
         lines += [f"Lab {lab}", " " * width + "".join(id.ljust(n) for id, n in sizes.items())]
-        for learner in dict.fromkeys(grade.learner for grade in in_lab):
-            row = [grade for grade in in_lab if grade.learner == learner]
+        for learner, row in groupby(in_lab, lambda grade: grade.learner):
             cells = "".join(grade.status.ljust(sizes[grade.exercise]) for grade in row)
             lines.append(one_line(learner).ljust(width) + cells)
         lines.append("")
@@ -81,7 +114,8 @@ def table(grades: list[Grade]) -> str:
 
 
 def _hardest(grades: list[Grade]) -> list[str]:
-    """A clone has every lab, so an exercise that nobody tried was probably never set."""
+    """List the five exercises that the smallest share of the class has passed."""
+    # A clone has every lab, so an exercise that nobody tried was probably never set.
     tried = {grade.exercise for grade in grades if grade.status in (PASSED, FAILED)}
     outcomes: dict[str, list[bool]] = {}
     for grade in grades:
@@ -91,11 +125,6 @@ def _hardest(grades: list[Grade]) -> list[str]:
     hard.sort(key=lambda item: sum(item[1]) / len(item[1]))
     rows = [f"  {id:22}{sum(passes)} of {len(passes)} passed" for id, passes in hard[:5]]
     return ["Hardest for the class:", *rows] if rows else []
-
-
-def check_destination(path: Path) -> None:
-    """Refuse, before any grading, a file that could not be written or that holds other work."""
-    require_replaceable(path, ",".join(COLUMNS), "grades")
 
 
 def write_csv(grades: list[Grade], path: Path) -> None:

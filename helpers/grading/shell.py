@@ -11,13 +11,13 @@ _INSTALLER = re.compile(r"\b(pip[\d.x]*|conda|mamba|micromamba|uv|poetry|apt|apt
 
 
 class GradingShell(InteractiveShell):
-    """It skips every magic and shell command that installs packages, and runs the rest."""
+    """Runs cells as a kernel does, but skips every magic and command that installs packages."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.never_set: dict[str, BaseException] = {}  # Names whose statement raised, and why.
 
-    async def run_ast_nodes(self, nodelist: Any, cell_name: str, **options: Any) -> bool:  # type: ignore[override]
+    async def run_ast_nodes(self, nodelist: list[ast.stmt], cell_name: str, **options: Any) -> bool:  # type: ignore[override]
         """Go on after a statement that raises.
 
         The import of a learner's own module fails here, and the imports below it are still needed.
@@ -34,32 +34,32 @@ class GradingShell(InteractiveShell):
     def ask_exit(self) -> None:
         os._exit(0)
 
-    def enable_gui(self, gui: Any = None) -> None:
-        """`%matplotlib` calls this. There is no screen."""
+    def enable_gui(self, gui: str | None = None) -> None:
+        """Do nothing for `%matplotlib`, since there is no screen."""
 
     def system(self, cmd: str) -> None:  # type: ignore[override]
         if not _INSTALLER.search(cmd):
             self.system_piped(cmd)
 
-    def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
+    def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> object:
         return super().getoutput("" if _INSTALLER.search(cmd) else cmd, split, depth + 1)
 
-    def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
+    def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> object:
         if _INSTALLER.fullmatch(magic_name):
             return None
         return super().run_line_magic(magic_name, line, _stack_depth + 1)
 
-    def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
+    def run_cell_magic(self, magic_name: str, line: str, cell: str) -> object:
         if magic_name in ("bash", "sh", "script", "cmd") and _INSTALLER.search(cell):
             return None
         return super().run_cell_magic(magic_name, line, cell)
 
-    def showtraceback(self, *_: Any, **__: Any) -> None:
-        """Nobody reads it, and IPython is slow to format one."""
+    def showtraceback(self, *_: object, **__: object) -> None:
+        """Show no traceback. Nobody would read it, and IPython is slow to format one."""
 
 
 def _names_set_by(statement: ast.stmt) -> list[str]:
-    """A `from m import *` sets the name "*"."""
+    """List the names that a statement sets. For `from m import *`, that is "*"."""
     nodes = list(ast.walk(statement))
     names = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
     names += [(n.asname or n.name).partition(".")[0] for n in nodes if isinstance(n, ast.alias)]

@@ -1,23 +1,49 @@
 """Finding a class's submissions: which files, whose they are, and which labs they hold."""
 
+import ast
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
-from helpers.grading.files import Parts, list_files, tidy
-from helpers.grading.notebooks import Notebook, read_notebook
-from helpers.grading.owners import Item, Owner, find_owners
-from helpers.labbook.notebook_files import SOLUTION_MARKER
+from helpers.grading.files import File, Parts, list_files, tidy
+from helpers.grading.names import labs_named_in
+from helpers.grading.owners import Owner, find_owners
+from helpers.labbook.editions import Contents, checked_in, contents_of, contents_of_code, is_lesson
+from helpers.labbook.exercises import ids_in
+from helpers.labbook.notebook_files import SOLUTION_MARKER, course_notebooks, parse_notebook
 
 ANSWERS_PAGE_START = '<!doctype html><meta name="generator" content="batchlab grade">'
 
 
 @dataclass(frozen=True)
+class Notebook:
+    """What one submitted file holds. Its stored outputs are never read."""
+
+    labs: Contents = field(default_factory=dict)
+    code: list[str] = field(default_factory=list)
+    markdown: list[str] = field(default_factory=list)
+    problem: str = ""  # Why it cannot be run.
+    blank: bool = False  # Nobody has written in it.
+    course_part: str = ""  # "lesson" or "solution", if it is the course's and no learner's work.
+
+    @property
+    def exercises(self) -> dict[str, str]:
+        """Map each exercise to the lab that has it in this notebook."""
+        return {id: lab for lab, ids in self.labs.items() for id in ids}
+
+
+@dataclass(frozen=True)
 class Submission:
     owner: Owner
-    file: str  # Its path below the folder of submissions.
+    parts: Parts  # Its path below the folder of submissions.
     notebook: Notebook
+    is_folder: bool = False
+
+    @property
+    def file(self) -> str:
+        return "/".join(self.parts)
 
     @property
     def learner(self) -> str:
@@ -36,31 +62,11 @@ def find_class(
 ) -> Class:
     """Read `root`. `given` is the teacher's list of owners. With `labs`, leave out other labs."""
     given = given or {}
-    files = list(list_files(root))
-    for parts in given:
-        if not any(file.parts[: len(parts)] == parts for file in files):
-            raise ValueError(f"the owners file names {'/'.join(parts)}, which is not in {root}")
-    found = []
-    for file in files:
-        if not _is_answers_page(root.joinpath(*file.parts)):
-            notebook = read_notebook(file)
-            is_work = not notebook.blank and (notebook.code or ".ipynb" in file.parts[-1].lower())
-            worked_on = frozenset(notebook.labs if is_work else ())
-            found.append((Item(file.parts, worked_on, file.is_folder), notebook))
-    if all(item.is_folder for item, _ in found):
-        raise ValueError(f"there is no notebook in {root}")
-
-    items = list(dict.fromkeys(item for item, _ in found))
-    owners, owner_notes = _owners(items, given, tidy(root.resolve().name))
-    found = [(item, notebook) for item, notebook in found if item in owners]
-    submissions = [
-        Submission(owners[item], "/".join(item.parts), notebook)
-        for item, notebook in found
-        if not item.is_folder or notebook.problem
-    ]
-    solutions = [s for s in submissions if s.notebook.course_part == "solution"]
-    submissions = _without_extra_files([s for s in submissions if not s.notebook.course_part])
-    submissions += _without_work(found, owners, submissions)
+    found, owner_notes = _read_with_owners(root, given)
+    files = [s for s in found if not s.is_folder or s.notebook.problem]
+    solutions = [s for s in files if s.notebook.course_part == "solution"]
+    submissions = _without_extra_files([s for s in files if not s.notebook.course_part])
+    submissions += _learners_without_work(found, submissions)
     if not any(s.notebook.labs or s.owner.named for s in submissions):
         apart = ", apart from what the owners file leaves out" if "" in given.values() else ""
         raise ValueError(f"there is no learner's lab in {root}{apart}")
@@ -73,34 +79,61 @@ def find_class(
     return Class(submissions, owner_notes, left_out + _notes(submissions, solutions))
 
 
+def _read_with_owners(root: Path, given: Mapping[Parts, str]) -> tuple[list[Submission], list[str]]:
+    """Return every file and folder that has an owner, and the notes about the owners."""
+    found, paths = [], set()
+    worked: dict[Parts, set[str]] = {}
+    for file in list_files(root):
+        paths |= {file.parts[:end] for end in range(len(file.parts) + 1)}
+        if not _is_answers_page(root.joinpath(*file.parts)):
+            notebook = _read_notebook(file)
+            is_work = not notebook.blank and (notebook.code or ".ipynb" in file.parts[-1].lower())
+            worked.setdefault(file.parts, set()).update(notebook.labs if is_work else ())
+            found.append((file.parts, notebook, file.is_folder))
+    for parts in given:
+        if parts not in paths:
+            raise ValueError(f"the owners file names {'/'.join(parts)}, which is not in {root}")
+    if all(is_folder for _, _, is_folder in found):
+        raise ValueError(f"there is no notebook in {root}")
+    owners, notes = find_owners(worked, given, tidy(root.resolve().name))
+    submissions = [
+        Submission(owners[parts], parts, notebook, is_folder)
+        for parts, notebook, is_folder in found
+        if parts in owners
+    ]
+    return submissions, notes
+
+
 def _is_answers_page(path: Path) -> bool:
+    """Recognize the page that `--answers` wrote, if the teacher keeps it among the work."""
     if path.suffix != ".html" or not path.is_file():
         return False
     with path.open("rb") as file:
         return file.read(len(ANSWERS_PAGE_START)) == ANSWERS_PAGE_START.encode()
 
 
-def _owners(
-    items: list[Item], given: Mapping[Parts, str], root: str
-) -> tuple[dict[Item, Owner], list[str]]:
-    """The longest path in `given` wins. Files that it gives to nobody get no owner."""
-    chosen = {}
-    for item in items:
-        above = (item.parts[:end] for end in range(len(item.parts), -1, -1))
-        if (path := next((path for path in above if path in given), None)) is not None:
-            chosen[item] = given[path]
-    # Names are read with the whole class in view, so that settling one file moves no other.
-    guesses = find_owners(items, root)[0]
-    notes = find_owners([item for item in items if item not in chosen], root)[1]
-    owners = {item: guess for item, guess in guesses.items() if item not in chosen}
-    # What is left of a learner whose files were all given away is no learner.
-    settled = {guesses[item].learner for item in chosen}
-    settled -= {owner.learner for item, owner in owners.items() if item.labs}
-    owners = {item: owner for item, owner in owners.items() if owner.learner not in settled}
-    for item, name in chosen.items():
-        if name:
-            owners[item] = Owner(name, guesses[item].id)
-    return owners, notes
+def _read_notebook(file: File) -> Notebook:
+    if file.problem or file.is_folder:
+        return Notebook({} if file.is_folder else _labs_in_name(file), problem=file.problem)
+    try:
+        notebook = parse_notebook(file.data)
+    except ValueError as error:
+        # What is left of a damaged file may still show its lab.
+        labs = contents_of_code(file.data.decode(errors="replace").replace('\\"', '"'))
+        return Notebook(labs or _labs_in_name(file), problem=str(error))
+    code, markdown = notebook.sources("code"), notebook.sources("markdown")
+    if notebook.is_course_solution(file.parts):
+        return Notebook(course_part="solution")
+    if is_lesson(notebook):
+        return Notebook(course_part="lesson")
+    if not (labs := contents_of(notebook)):
+        return Notebook(problem="it has no exercise of any lab")
+    return Notebook(labs, code, markdown, blank=notebook.is_blank)
+
+
+def _labs_in_name(file: File) -> Contents:
+    labs = labs_named_in(file.parts[-1]) or labs_named_in("/".join(file.parts[-2:]))
+    return {lab: ids_in(lab) for lab in labs}
 
 
 def _without_extra_files(submissions: list[Submission]) -> list[Submission]:
@@ -118,29 +151,22 @@ def _without_extra_files(submissions: list[Submission]) -> list[Submission]:
     ]
 
 
-def _without_work(
-    found: list[tuple[Item, Notebook]], owners: Mapping[Item, Owner], work: list[Submission]
-) -> list[Submission]:
+def _learners_without_work(found: list[Submission], work: list[Submission]) -> list[Submission]:
     """Keep in the class those who have only an empty folder, or only the course's own files."""
-    present = {submission.learner for submission in work}
-    holds_work = {
-        tuple(s.file.split("/"))[:end] for s in work for end in range(s.file.count("/") + 1)
-    }
-    empty = {}
-    for item, notebook in sorted(found, key=lambda pair: (pair[0].is_folder, len(pair[0].parts))):
-        owner = owners[item]
-        if owner.named and owner.learner not in present and item.parts not in holds_work:
-            own = f"it is the course's own {notebook.course_part}"
-            problem = "it has no notebook" if item.is_folder else own
-            empty[owner.learner] = Submission(
-                owner, "/".join(item.parts), Notebook(problem=problem)
-            )
-            present.add(owner.learner)
-    return list(empty.values())
+    present = {s.learner for s in work}
+    holds_work = {s.parts[:end] for s in work for end in range(len(s.parts))}
+    empty = []
+    for s in sorted(found, key=lambda s: (s.is_folder, len(s.parts))):
+        if s.owner.named and s.learner not in present and s.parts not in holds_work:
+            own = f"it is the course's own {s.notebook.course_part}"
+            problem = "it has no notebook" if s.is_folder else own
+            empty.append(replace(s, notebook=Notebook(problem=problem)))
+            present.add(s.learner)
+    return empty
 
 
 def _only(labs: Collection[str], submission: Submission) -> Submission:
-    """A file of other labs stays, with no lab, so that its learner stays in the class."""
+    """Leave out the other labs. A file with none left stays, and keeps its learner in the class."""
     kept = {lab: ids for lab, ids in submission.notebook.labs.items() if lab in labs}
     if submission.notebook.labs and not kept:
         return replace(submission, notebook=Notebook())
@@ -148,10 +174,11 @@ def _only(labs: Collection[str], submission: Submission) -> Submission:
 
 
 def _notes(submissions: list[Submission], solutions: list[Submission]) -> list[str]:
+    """List what the teacher should look at before trusting the grades."""
     notes = [
         f"{s.file} is the course's own solution. It is not graded."
         for s in solutions
-        if "solutions" not in s.file.split("/")
+        if "solutions" not in s.parts
     ]
     versions: dict[tuple[str, str], dict[tuple[str, ...], str]] = defaultdict(dict)
     for s in submissions:
@@ -172,3 +199,19 @@ def _notes(submissions: list[Submission], solutions: list[Submission]) -> list[s
                 f"exercise counts: {', '.join(files.values())}"
             )
     return notes
+
+
+@cache
+def blank_cells(kind: str) -> frozenset[str]:
+    """Return the "code" or "markdown" cells of the labs, as they are handed out."""
+    return frozenset(cell for lab in course_notebooks("labs") for cell in lab.sources(kind))
+
+
+def only_shows(cell: str) -> bool:
+    """Say whether this is an unchanged cell of a lab that sets no variable and checks nothing."""
+    if cell not in blank_cells("code") or checked_in(cell):
+        return False
+    try:
+        return all(isinstance(node, ast.Expr) for node in ast.parse(cell).body)
+    except SyntaxError:  # It has one of IPython's magics.
+        return False

@@ -1,8 +1,8 @@
 """When a saved result still holds."""
 
-from helpers.grading.cache import Cache
-from helpers.grading.notebooks import Notebook
+from helpers.grading.batch import Cache
 from helpers.grading.running import Limits
+from helpers.grading.submissions import Notebook
 
 
 def key(tmp_path):

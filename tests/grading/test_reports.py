@@ -7,8 +7,8 @@ import pytest
 from helpers.cli import main
 from helpers.grading import batch, results
 from helpers.grading.answers import written_answers
-from helpers.grading.notebooks import Notebook
 from helpers.grading.results import Grade
+from helpers.grading.submissions import Notebook
 from helpers.labbook.exercises import LABS, ids_in
 
 from .folders import LAB, arguments, blank, grade, notebook, put, read_csv, stub

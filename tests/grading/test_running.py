@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from helpers.grading import processes
+from helpers.grading import running
 from helpers.labbook.exercises import LABS, ids_in
 from helpers.processes.trees import is_alive
 from tests.material import SOLUTIONS, code_cells
@@ -162,7 +162,7 @@ def test_a_kernel_that_dies_as_it_starts_is_an_error_and_is_not_saved(
     tmp_path, monkeypatch, method
 ):
     monkeypatch.setenv("BATCHLAB_START_METHOD", method)
-    monkeypatch.setattr(processes, "_IMPORT", "raise SystemExit; ")
+    monkeypatch.setattr(running, "_IMPORT", "raise SystemExit; ")
     statuses, rows = grade(tmp_path, {"ana.ipynb": notebook(*solved()), "ben.ipynb": blank()})
     assert statuses == {"ana": [ERROR] * 3, "ben": [NOT_ATTEMPTED] * 3}
     assert "as it started" in reasons(rows)["ana"] and not (tmp_path / "cache").exists()
