@@ -7,7 +7,6 @@ import site
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -113,6 +112,7 @@ def _run_all(
 ) -> dict[str, Verdicts]:
     """Return the verdicts of each notebook that finishes before an interrupt, by its key."""
     done: dict[str, Verdicts] = {}
+    starter = Starter()
 
     def run(key: str) -> str:
         verdicts, repeatable = run_notebook(waiting[key].notebook, limits, starter)
@@ -123,7 +123,7 @@ def _run_all(
         return key
 
     # The threads only watch. The work is in the processes that they start.
-    with closing(Starter()) as starter, ThreadPoolExecutor(jobs) as pool:
+    with ThreadPoolExecutor(jobs) as pool:
         try:
             futures = [pool.submit(run, key) for key in waiting]
             for number, future in enumerate(as_completed(futures), 1):

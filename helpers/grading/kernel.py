@@ -4,7 +4,6 @@ It reports before each cell and each check. So if it is killed, `running` knows 
 """
 
 import builtins
-import contextlib
 import gc
 import json
 import os
@@ -12,7 +11,6 @@ import pickle
 import re
 import sys
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -20,7 +18,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
 import torch
 from traitlets.config import Config
 
@@ -33,7 +30,7 @@ from helpers.labbook.exercises import LABS, Answer, Exercise
 from helpers.labbook.judging import judge
 from helpers.labbook.starters import is_starter
 from helpers.labbook.verdicts import ERROR, FAILED, NOT_ATTEMPTED, Result
-from helpers.processes.trees import is_alive, kill_tree
+from helpers.processes.forking import serve
 from helpers.workers.caller.forked import fork_server_from_here
 
 Report = Callable[..., None]  # Takes the fields of `Progress` that have changed.
@@ -42,31 +39,16 @@ _MISSING_FILE = re.compile(r"FileNotFoundError: (?:.*?: '(.+?)'|(\S+) not found)
 
 
 def serve_forks() -> None:
-    """Fork a process for each folder that the grader names, and answer with its id (Linux).
+    """Be the fork server (Linux): fork a process for each folder that the grader names.
 
     Importing PyTorch takes longer than most labs do, so it is done once, here. No learner's code
     runs in this process, so each fork is as clean as a new Python.
     """
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
     for module in (*(f"labbook.exercises.lab_{lab}" for lab in LABS), "workers.rank.fork_server"):
         import_module(f"helpers.{module}")
     torch.optim.SGD([torch.zeros(1)]).step()  # The first optimizer imports torch.compile's modules.
     gc.freeze()  # A collection in a fork would otherwise copy every page that has an object.
-    for line in sys.stdin:
-        with contextlib.suppress(ChildProcessError):  # Reap the forks that have ended.
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        if pid := os.fork():
-            print(pid, file=replies)
-            continue
-        try:
-            os.setsid()
-            replies.close()
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            run_job(json.loads(line), forked=True)
-        finally:
-            os._exit(1)
+    serve(partial(run_job, forked=True))
 
 
 def run_job(folder: str, forked: bool = False) -> None:
@@ -83,7 +65,6 @@ def run_job(folder: str, forked: bool = False) -> None:
     sys.path.insert(0, "")  # As in a kernel, a module that a cell writes can be imported.
     if forked:
         fork_server_from_here()  # For `launch`, which would otherwise import PyTorch once more.
-    threading.Thread(target=_end_with, args=[psutil.Process(job.grader_pid)], daemon=True).start()
     config = Config({"HistoryManager": {"enabled": False}})
     shell = GradingShell.instance(config=config, ipython_dir=folder)
     shell.user_ns["sys"] = sys  # The cell that installs the course on Colab would import it.
@@ -100,13 +81,6 @@ def run_job(folder: str, forked: bool = False) -> None:
                 verdicts[id] = ERROR, f"Its cell did not define it: {why}"
     report(verdicts=verdicts, repeatable=repeatable)
     threading.Event().wait()  # The grader ends it, together with whatever it has started.
-
-
-def _end_with(grader: psutil.Process) -> None:
-    """End this process and its ranks if the grader is killed."""
-    while is_alive(grader):
-        time.sleep(1)
-    kill_tree(os.getpid())
 
 
 def _run_cells(shell: GradingShell, job: Job, report: Report) -> dict[int, str]:

@@ -8,21 +8,24 @@ import contextlib
 import json
 import os
 import pickle
-import subprocess
 import sys
-import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import DEVNULL
+from tempfile import TemporaryDirectory, gettempdir
 from typing import IO
 
 import psutil
 
 from helpers.grading.submissions import Notebook, only_shows
 from helpers.labbook.verdicts import ERROR
+from helpers.processes.forking import ForkServer, ServerDied
 from helpers.processes.starting import start_python
 from helpers.processes.trees import family, is_alive, kill_tree
+from helpers.processes.watchdog import end_with_this_process
 
 JOB, PROGRESS = "job.pickle", "progress.jsonl"  # In the process's own folder.
 START_SECONDS = 300
@@ -54,7 +57,6 @@ class Job:
 
     cells: dict[int, str]  # By their number in the notebook.
     exercises: list[str]
-    grader_pid: int
     # The cells and checks in which an earlier process was lost, each with the reason.
     fatal_cells: dict[int, str] = field(default_factory=dict)
     fatal_checks: dict[str, str] = field(default_factory=dict)
@@ -76,54 +78,46 @@ class Starter:
     def __init__(self) -> None:
         # As for `launch`, this variable forces the method of macOS and Windows.
         self._forks = sys.platform == "linux" and not os.environ.get("BATCHLAB_START_METHOD")
-        self._server: subprocess.Popen[str] | None = None
-        self._children: list[subprocess.Popen[str]] = []
+        paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
+        self._environment = os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(paths)}
+        self._server: ForkServer | None = None
         self._lock = threading.Lock()
         self.stopping = threading.Event()
 
-    def start(self, folder: str) -> psutil.Process:
-        """Run the job in `folder`. Raises OSError or psutil.Error if the process cannot start."""
+    @contextlib.contextmanager
+    def process(self, folder: str) -> Iterator[psutil.Process]:
+        """Run the job in `folder` until the block ends. May raise OSError or psutil.Error."""
+        with contextlib.ExitStack() as stack:
+            if self._forks:
+                fork = self._live_server().fork(folder)
+                pid = stack.enter_context(contextlib.closing(fork)).pid
+            else:
+                arguments = ["-c", _IMPORT + "kernel.run_job(sys.argv[1])", folder]
+                streams = dict.fromkeys(("stdin", "stdout", "stderr"), DEVNULL)
+                python = start_python(arguments, self._environment, cwd=gettempdir(), **streams)
+                pid = stack.enter_context(python).pid
+                end_with_this_process(pid)  # A fork server does this for its forks.
+            stack.callback(kill_tree, pid)
+            yield psutil.Process(pid)
+
+    def _live_server(self) -> ForkServer:
         with self._lock:
             if self.stopping.is_set():
                 raise OSError("grading was interrupted")
-            if not self._forks:
-                return psutil.Process(self._python("kernel.run_job(sys.argv[1])", folder).pid)
-            if self._server is None or self._server.poll() is not None:
-                self._server = self._python("kernel.serve_forks()", pipes=subprocess.PIPE)
-            assert self._server.stdin and self._server.stdout
-            print(json.dumps(folder), file=self._server.stdin, flush=True)
-            if not (reply := self._server.stdout.readline()):
-                self._server.wait()
-                raise OSError("Python ended as it started. `batchlab doctor` may say why")
-            return psutil.Process(int(reply))
-
-    def _python(
-        self, program: str, *arguments: str, pipes: int = subprocess.DEVNULL
-    ) -> subprocess.Popen[str]:
-        paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-        process = start_python(
-            ["-c", _IMPORT + program, *arguments],
-            env=os.environ | _SETTINGS | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
-            cwd=tempfile.gettempdir(),
-            text=True,
-            stdin=pipes,
-            stdout=pipes,
-            stderr=subprocess.DEVNULL,
-        )
-        self._children = [child for child in self._children if child.poll() is None] + [process]
-        return process
+            if self._server and self._server.is_alive():
+                return self._server
+            if self._server:
+                self._server.close()
+            arguments = ["-c", _IMPORT + "kernel.serve_forks()"]
+            self._server = ForkServer.start(arguments, self._environment, DEVNULL, gettempdir())
+            return self._server
 
     def stop(self) -> None:
         """Tell every running notebook to end, and start no more."""
-        self.stopping.set()
-        if self._server:
-            self._server.kill()  # A thread may be waiting for it to finish its imports.
-
-    def close(self) -> None:
-        """End the processes that are left. Call it once no thread uses them."""
-        for child in self._children:
-            child.kill()
-            child.communicate()
+        with self._lock:
+            self.stopping.set()
+            if self._server:
+                self._server.close()  # A thread may be waiting for it to finish its imports.
 
 
 def all_errors(notebook: Notebook, reason: str) -> Verdicts:
@@ -133,7 +127,7 @@ def all_errors(notebook: Notebook, reason: str) -> Verdicts:
 def run_notebook(notebook: Notebook, limits: Limits, starter: Starter) -> tuple[Verdicts, bool]:
     """Return the notebook's verdicts, and whether another run would give the same ones."""
     cells = {n: cell for n, cell in enumerate(notebook.code, 1) if not only_shows(cell)}
-    job = Job(cells, list(notebook.exercises), os.getpid())
+    job = Job(cells, list(notebook.exercises))
     retries = 1  # For a process that was lost outside any cell or check.
     deadline = time.monotonic() + START_SECONDS + CELL_LIMITS_PER_NOTEBOOK * limits.seconds
     while time.monotonic() < deadline and not starter.stopping.is_set():
@@ -153,17 +147,15 @@ def run_notebook(notebook: Notebook, limits: Limits, starter: Starter) -> tuple[
 
 def _run_once(job: Job, limits: Limits, starter: Starter) -> tuple[Progress, str]:
     """Run the job in a new process. Return how far it got, and why it got no further."""
-    with tempfile.TemporaryDirectory(prefix="batchlab-", ignore_cleanup_errors=True) as folder:
+    with TemporaryDirectory(prefix="batchlab-", ignore_cleanup_errors=True) as folder:
         Path(folder, JOB).write_bytes(pickle.dumps(job))
-        with Path(folder, PROGRESS).open("w+b", buffering=0) as reports:
-            try:
-                process = starter.start(folder)
-            except (OSError, psutil.Error) as error:
-                return Progress(), str(error)
-            try:
-                return _watch(process, reports, limits, starter.stopping)
-            finally:
-                kill_tree(process.pid)
+        try:
+            with Path(folder, PROGRESS).open("w+b", 0) as reports, starter.process(folder) as child:
+                return _watch(child, reports, limits, starter.stopping)
+        except ServerDied:
+            return Progress(), "Python ended as it started. `batchlab doctor` may say why"
+        except (OSError, psutil.Error) as error:
+            return Progress(), str(error)
 
 
 def _watch(
