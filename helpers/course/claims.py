@@ -4,10 +4,10 @@ import math
 import operator
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 NOT_FOR_YOUR_NUMBERS = "The text describes the lesson's own numbers. For yours, go by the result."
-_NOT_GIVEN: Any = object()
+_NOT_GIVEN = object()
 _noted_runs: set[int] = set()
 _BOUNDS = {
     "more than": operator.gt,
@@ -21,11 +21,11 @@ def claim(
     statement: str,
     got: Any,
     *,
-    equals: Any = _NOT_GIVEN,
-    above: Any = None,
-    at_least: Any = None,
-    below: Any = None,
-    at_most: Any = None,
+    equals: object = _NOT_GIVEN,
+    above: SupportsFloat | None = None,
+    at_least: SupportsFloat | None = None,
+    below: SupportsFloat | None = None,
+    at_most: SupportsFloat | None = None,
     atol: float = 0.0,
     rtol: float = 0.0,
     only_if: bool = True,
@@ -79,7 +79,7 @@ def _note_other_numbers() -> None:
     print(NOT_FOR_YOUR_NUMBERS)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """Turn tensors, arrays, tuples and ranges into lists, so that only the values are compared."""
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -91,16 +91,15 @@ def _plain(value: Any) -> Any:
 
 
 def _first_difference(
-    got: Any, expected: Any, atol: float, rtol: float, path: str = ""
-) -> tuple[str, Any, Any] | None:
+    got: object, expected: object, atol: float, rtol: float, path: str = ""
+) -> tuple[str, object, object] | None:
     """Return the indices of the first place where the two differ, and both values there."""
     if isinstance(got, list) and isinstance(expected, list) and len(got) == len(expected):
         keys: Any = range(len(got))
     elif isinstance(got, dict) and isinstance(expected, dict) and got.keys() == expected.keys():
         keys = got.keys()
     else:
-        numbers = isinstance(got, int | float) and isinstance(expected, int | float)
-        if got == expected or (numbers and _is_close(got, expected, atol, rtol)):
+        if got == expected or _is_close(got, expected, atol, rtol):
             return None
         return path, got, expected
     for key in keys:
@@ -109,11 +108,13 @@ def _first_difference(
     return None
 
 
-def _is_close(got: float, expected: float, atol: float, rtol: float) -> bool:
+def _is_close(got: object, expected: object, atol: float, rtol: float) -> bool:
+    if not (isinstance(got, int | float) and isinstance(expected, int | float)):
+        return False
     return math.isfinite(expected) and abs(got - expected) <= atol + rtol * abs(expected)
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     shortener = reprlib.Repr()
     shortener.maxlist = shortener.maxdict = shortener.maxset = 12
     shortener.maxstring = shortener.maxother = 200

@@ -2,9 +2,8 @@
 
 import functools
 import traceback
-from collections.abc import Callable
-from typing import Any
 
+from helpers.labbook.exercises import Answer
 from helpers.usercode import ownership
 
 
@@ -16,14 +15,14 @@ class NotAttempted(Exception):
     """The answer still has the `raise NotImplementedError` that it came with."""
 
 
-def marked(answer: Callable[..., Any]) -> Callable[..., Any]:
+def marked(answer: Answer) -> Answer:
     """Wrap an answer, so that a traceback shows that it was called.
 
     The learner's own frames are not enough: a function with the wrong arguments never starts.
     """
 
     @functools.wraps(answer, updated=())
-    def call_the_answer(*args: Any, **kwargs: Any) -> Any:
+    def call_the_answer(*args: object, **kwargs: object) -> object:
         return answer(*args, **kwargs)
 
     return call_the_answer

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 
-def mismatch(actual: Any, expected: Any, tolerance: float) -> str | None:
+def mismatch(actual: Any, expected: object, tolerance: float) -> str | None:
     """Return None if the two agree, and otherwise a text for the learner.
 
     The text says what is wrong with the type or the shape. It is empty if only the values, or the

@@ -8,9 +8,9 @@ Between `### BEGIN SOLUTION` and `### END SOLUTION`, a copy gets the lines that 
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 import nbformat
+from nbformat import NotebookNode
 
 from helpers.labbook.exercises import ids_in
 from helpers.labbook.notebook_files import parse_notebook
@@ -31,7 +31,7 @@ def learners_source(source: str) -> str:
     return stripped
 
 
-def learners_copy(solution: Path) -> Any:
+def learners_copy(solution: Path) -> NotebookNode:
     notebook = nbformat.read(solution, as_version=4)
     for cell in notebook.cells:
         if cell.cell_type == "code":
@@ -47,7 +47,7 @@ def learners_copy(solution: Path) -> Any:
     return notebook
 
 
-def drifted(labs: Path) -> dict[Path, Any]:
+def drifted(labs: Path) -> dict[Path, NotebookNode]:
     """Map each copy that is missing, or is not what its solution gives, to what it should be."""
     fresh = {
         labs / path.name: learners_copy(path) for path in sorted(labs.glob("solutions/*.ipynb"))
@@ -55,7 +55,7 @@ def drifted(labs: Path) -> dict[Path, Any]:
     return {path: copy for path, copy in fresh.items() if _read(path) != copy}
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> NotebookNode | None:
     try:
         return nbformat.read(path, as_version=4)
     except (OSError, ValueError):

@@ -46,7 +46,7 @@ def definitions_in(cells: Iterable[str]) -> dict[str, Definition]:
             ):
                 functions[name] = Definition(_digest(node), _globals_used(node))
             case ast.Assign(targets=[ast.Name(id=name)], value=expression):
-                if isinstance(value := _folded(expression), _PLAIN):
+                if isinstance(value := _constant_value(expression), _PLAIN):
                     constants[name] = _constant(value)
     return constants | functions  # A later `chunk_sizes = 3` does not undo the exercise.
 
@@ -69,7 +69,7 @@ def names_set_by(cell: str) -> set[str]:
     return set()
 
 
-def _folded(expression: ast.expr) -> Any:
+def _constant_value(expression: ast.expr) -> object:
     """Return the value of a constant such as `10**-5`, which the compiler works out, or None."""
     with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
         code = compile(ast.Expression(expression), "<constant>", "eval")
@@ -80,24 +80,26 @@ def _folded(expression: ast.expr) -> Any:
 
 def saved_code(name: str, definitions: Mapping[str, Definition]) -> Code:
     """Return the code of `name`, given the definitions of its notebook."""
-    return _follow(name, definitions.get)
+    return _with_what_it_uses(name, definitions.get)
 
 
-def live_code(name: str, answer: Any) -> Code:
+def live_code(name: str, answer: object) -> Code:
     """Return the code of a function in this kernel. It is empty if the source is not at hand."""
     function = next(_functions_of(answer), None)
     if function is None:
         return {}
     namespace = {**function.__globals__, name: answer}
-    return _follow(name, lambda used: _live_definition(used, namespace.get(used), function))
+    return _with_what_it_uses(
+        name, lambda used: _live_definition(used, namespace.get(used), function)
+    )
 
 
-def namespace_of(answer: Any) -> dict[str, Any]:
+def namespace_of(answer: object) -> dict[str, Any]:
     """Return the variables of the notebook in which `answer` was defined."""
     return next((function.__globals__ for function in _functions_of(answer)), {})
 
 
-def variables_used(answer: Any) -> dict[str, Any]:
+def variables_used(answer: object) -> dict[str, object]:
     """Return the notebook's variables that `answer` may read, itself or through its helpers.
 
     This needs no source, so it also covers a list, a tensor, or a function from a `%%time` cell.
@@ -106,7 +108,7 @@ def variables_used(answer: Any) -> dict[str, Any]:
     return {name: namespace[name] for name in names_used(answer) if name in namespace}
 
 
-def names_used(answer: Any, opnames: tuple[str, ...] = _LOADS) -> list[str]:
+def names_used(answer: object, opnames: tuple[str, ...] = _LOADS) -> list[str]:
     """List the global names in `answer` and its helpers. "IMPORT_NAME" lists their imports."""
     functions = list(_functions_of(answer))
     for function in functions:  # The list grows as helpers are found.
@@ -125,12 +127,13 @@ def _names_in(code: CodeType, opnames: tuple[str, ...]) -> Iterator[str]:
             yield from _names_in(instruction.argval, opnames)
 
 
-def is_function(value: Any) -> bool:
+def is_function(value: object) -> bool:
     """Say whether `value` could be an answer. A model is callable too, but it is a result."""
     return inspect.isroutine(value) or isinstance(value, partial | type)
 
 
-def _follow(name: str, look_up: Callable[[str], Definition | None]) -> Code:
+def _with_what_it_uses(name: str, look_up: Callable[[str], Definition | None]) -> Code:
+    """Return the digests of `name` and of every definition that it uses, directly or not."""
     code, waiting = {}, [name]
     while waiting:
         name = waiting.pop()
@@ -140,7 +143,8 @@ def _follow(name: str, look_up: Callable[[str], Definition | None]) -> Code:
     return dict(sorted(code.items()))
 
 
-def _live_definition(name: str, value: Any, answer: FunctionType) -> Definition | None:
+def _live_definition(name: str, value: object, answer: FunctionType) -> Definition | None:
+    """Return the definition behind a kernel's variable, if the answer's notebook has one."""
     if isinstance(value, _PLAIN):
         return _constant(value)
     for function in _functions_of(value):
@@ -151,7 +155,7 @@ def _live_definition(name: str, value: Any, answer: FunctionType) -> Definition 
     return None
 
 
-def _functions_of(value: Any) -> Iterator[FunctionType]:
+def _functions_of(value: object) -> Iterator[FunctionType]:
     """Yield the function behind `value`, or the methods of a class."""
     for member in vars(value).values() if inspect.isclass(value) else [value]:
         if isinstance(member, partial):
@@ -173,7 +177,7 @@ def _statements(cell: str) -> list[ast.stmt]:
     return []
 
 
-def _constant(value: Any) -> Definition:
+def _constant(value: object) -> Definition:
     return Definition(CONSTANT + _hash(repr(value)))
 
 
@@ -188,8 +192,11 @@ def _digest(node: ast.AST) -> str:
     return _hash(_describe(node))
 
 
-def _describe(node: Any) -> str:
-    """Like `ast.dump`, but without empty fields, which differ between versions of Python."""
+def _describe(node: object) -> str:
+    """Write a syntax tree as text, without docstrings.
+
+    `ast.dump` would include empty fields, which differ between versions of Python.
+    """
     if isinstance(node, list):
         return ",".join(_describe(item) for item in node if not _is_docstring(item))
     if not isinstance(node, ast.AST):
@@ -198,7 +205,7 @@ def _describe(node: Any) -> str:
     return f"{type(node).__name__}({';'.join(fields)})"
 
 
-def _is_docstring(node: Any) -> bool:
+def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 

@@ -4,15 +4,9 @@ import io
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import (
-    AbstractContextManager,
-    contextmanager,
-    nullcontext,
-    redirect_stdout,
-    suppress,
-)
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -28,23 +22,29 @@ from helpers.workers.errors import CollectiveError, WorkerError
 from helpers.workers.launcher import launch
 
 RANK_SECONDS = 60
+Value = TypeVar("Value")
 
 
 class Wrong(Exception):
     """The feedback for a wrong answer. `draw` makes its figure, if that will be shown."""
 
-    def __init__(self, feedback: str, draw: Callable[[], Any] | None = None) -> None:
+    def __init__(self, feedback: str, draw: Callable[[], object] | None = None) -> None:
         super().__init__(feedback)
         self.draw = draw
 
-    def figure(self) -> Any:
-        # If the answer is too odd to draw, the text still says what it was.
-        with suppress(ValueError, TypeError, IndexError, RuntimeError, OverflowError):
+    def figure(self) -> object:
+        try:
             return self.draw and self.draw()
+        except (ValueError, TypeError, IndexError, RuntimeError, OverflowError):
+            return None  # The answer is too odd to draw. The text still says what it was.
 
 
 def judge(entry: Exercise, answer: Answer, *, draw: bool = True) -> Result:
-    """Run a check. Only `Wrong`, or an exception in the learner's code, is a failure."""
+    """Run an exercise's check on an answer, with a fixed seed.
+
+    The answer fails if the check raises `Wrong`, or if the learner's own code raises. Any other
+    exception is the check's fault, and gives "error".
+    """
     try:
         with random_state_kept(), torch.enable_grad(), _float32_by_default():
             torch.default_generator.manual_seed(0)
@@ -83,15 +83,15 @@ def _float32_by_default() -> Iterator[None]:
 
 @contextmanager
 def calls_to(
-    owner: Any, name: str, keep: Callable[[tuple[Any, ...]], Any] = len
-) -> Iterator[list[Any]]:
+    owner: object, name: str, keep: Callable[[tuple[Any, ...]], int] = len
+) -> Iterator[list[int]]:
     """List `keep(arguments)` for each call of `owner.name` in this block.
 
     The arguments themselves are not kept, since an answer's bug may be that it lets one be freed.
     """
     stock, calls = getattr(owner, name), []
 
-    def note(*args: Any, **kwargs: Any) -> Any:
+    def note(*args: object, **kwargs: object) -> object:
         calls.append(keep(args))
         return stock(*args, **kwargs)
 
@@ -110,20 +110,21 @@ class Case:
     def __init__(self, text: str, *, hidden: bool = False) -> None:
         self.text, self.hidden = text, hidden
 
-    def wrong(self, *lines: str, draw: Callable[[], Any] | None = None) -> Wrong:
+    def wrong(self, *lines: str, draw: Callable[[], object] | None = None) -> Wrong:
+        """Return the feedback for this case, for the caller to raise."""
         body = textwrap.indent("\n".join(filter(None, lines)), "  ")
         if self.hidden:
             return Wrong(f"With {self.text} (a further case, whose values are not shown):\n{body}")
         return Wrong(f"With {self.text}:\n{body}", draw)
 
-    def require(self, condition: Any, feedback: str) -> None:
+    def require(self, condition: object, feedback: str) -> None:
         if not condition:
             raise self.wrong(feedback)
 
-    def run(self, answer: Callable[..., Any], *args: Any) -> Any:
+    def run(self, answer: Answer, *args: object) -> Any:
         """Call the answer, or something that it returned. Any exception is the learner's."""
         try:
-            with self._prints():
+            with self._hidden_output():
                 return answer(*args)
         except (Exception, SystemExit) as error:
             if blame.is_stub(error):
@@ -132,19 +133,19 @@ class Case:
             raise self.wrong(f"it raised {what}", source.name_origin(error)) from None
 
     @contextmanager
-    def forbid(self, owner: Any, name: str, feedback: str) -> Iterator[None]:
+    def forbid(self, owner: object, name: str, feedback: str) -> Iterator[None]:
         """Reject an answer that calls `owner.name` in this block. The lab's text must say so."""
         with calls_to(owner, name) as calls:
             yield
         self.require(not calls, feedback)
 
-    def launch(self, work: Callable[[], Any], world_size: int) -> list[Any]:
+    def launch(self, work: Callable[[], Value], world_size: int) -> list[Value]:
         """Run `work`, which calls the answer, on real ranks.
 
         To reject a result there, `work` raises `Wrong`, or uses this case's other methods.
         """
         try:
-            with self._prints():
+            with self._hidden_output():
                 return self._launch(work, world_size)
         except CollectiveError as error:
             raise self.wrong(str(error)) from None
@@ -154,7 +155,7 @@ class Case:
         except WorkerError as error:
             raise self._explain(error, world_size) from None
 
-    def _launch(self, work: Callable[[], Any], world_size: int) -> list[Any]:
+    def _launch(self, work: Callable[[], Value], world_size: int) -> list[Value]:
         start = partial(
             launch, _run_and_assign_blame, work, world_size=world_size, timeout=RANK_SECONDS
         )
@@ -191,18 +192,19 @@ class Case:
         # An exception's message may give a hidden case away, as `KeyError: 174` does.
         return re.sub(r"\b\d[\d.]*", "...", message) if self.hidden else message
 
-    def _prints(self) -> AbstractContextManager[Any]:
+    def _hidden_output(self) -> AbstractContextManager[object]:
+        """In a hidden case, drop what the answer prints."""
         return redirect_stdout(io.StringIO()) if self.hidden else nullcontext()
 
     def expect(
         self,
-        actual: Any,
-        expected: Any,
+        actual: object,
+        expected: object,
         what: str = "",
         *,
-        known: Mapping[str, Any] | None = None,
+        known: Mapping[str, object] | None = None,
         tolerance: float = 1e-5,
-        draw: Callable[[Any], Any] | None = None,
+        draw: Callable[[Any], object] | None = None,
     ) -> None:
         """Raise `Wrong` unless `actual` agrees with `expected`.
 
@@ -229,7 +231,7 @@ class Case:
         raise self.wrong(what and f"{what}:", *lines, draw=drawing)
 
 
-def _run_and_assign_blame(work: Callable[[], Any]) -> Any:
+def _run_and_assign_blame(work: Callable[[], Value]) -> Value:
     """Run `work` in a rank, and raise `CheckFault` for an exception that is not the learner's.
 
     Only in the rank does the traceback show whose fault an exception is.

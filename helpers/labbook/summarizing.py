@@ -60,7 +60,9 @@ def summary() -> None:
     show_with_record(text, [result for result in results if result.code])
 
 
-def _cell_not_run(answer: Any, variables: Mapping[str, Any], saved: SavedNotebook | None) -> str:
+def _cell_not_run(
+    answer: object, variables: Mapping[str, object], saved: SavedNotebook | None
+) -> str:
     """Name a cell that `answer` needs, and that has not run. A check would fail for want of it."""
     for name in names_used(answer, ("LOAD_GLOBAL",)):
         if name in variables or hasattr(builtins, name):

@@ -2,7 +2,10 @@
 
 import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 PASSED = "passed"
 FAILED = "failed"
@@ -17,7 +20,7 @@ class Result:
     id: str
     status: str
     feedback: str = ""
-    figure: Any = None
+    figure: object = None  # Anything that IPython can display.
     shown_in: int | None = field(default=None, compare=False)  # The cell that `check` showed it in.
     code: dict[str, str] = field(default_factory=dict, compare=False)  # See `definitions.py`.
     time: float = field(default=0, compare=False)  # Of the check. 0 if a saved result has none.
@@ -44,14 +47,15 @@ class Result:
                 display(self.figure)
 
 
-def notebook_shell() -> Any:
+def notebook_shell() -> "InteractiveShell | None":
     """Return the IPython shell that this code runs in, or None in plain Python."""
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def running_cell() -> int | None:
+    """Return the execution count of the cell that runs now, or None in plain Python."""
     shell = notebook_shell()
-    return shell and shell.execution_count
+    return shell.execution_count if shell else None
 
 
 def show_with_record(text: str, results: list[Result]) -> None:

@@ -4,7 +4,7 @@
 Both give `RankTimes`, which a `Report` explains and `views.steps` draws.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from helpers.timing.report import Report
 from helpers.timing.times import RankTimes
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 __all__ = ["RankTimes", "Report", "read_trace", "slow_hardware"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "slow_hardware":  # It imports PyTorch, which reading a trace does not need.
         from helpers.timing.hardware import slow_hardware
 

@@ -16,7 +16,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,7 +23,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from helpers.timing.times import RankTimes, Span, Step, inside
-from helpers.usercode.patching import Patches
+from helpers.usercode.patching import Patches, Stock
 from helpers.workers.collectives import operators
 
 # How many times a ring sends a rank's own tensor over its link, with n ranks.
@@ -76,12 +75,7 @@ class Run:
         ]
         return RankTimes(dist.get_rank(), timeline)
 
-    @contextmanager
-    def _own_work(self) -> Iterator[None]:
-        """Keep the clocks still while the simulation itself waits for a value and reads it."""
-        clocks = self._python, self._gpu
-        yield
-        self._python, self._gpu = clocks
+    # Each method that takes `stock` replaces that function of Python or PyTorch in the block.
 
     def _sleep(self, stock: Callable[[float], None], seconds: float) -> None:
         if threading.current_thread() is self._thread and seconds >= 0:
@@ -96,7 +90,7 @@ class Run:
     def _synchronize(self) -> None:
         self._python = max(self._python, self._gpu, self._link)
 
-    def _read_value(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _read_value(self, stock: Stock, *args: object, **kwargs: object) -> object:
         self._python = max(self._python, self._gpu)
         return stock(*args, **kwargs)
 
@@ -121,8 +115,9 @@ class Run:
         # As with nccl's kernels, the span includes waiting for the other ranks. They learn when
         # the last one arrives from one more all-reduce, which nothing records.
         start = max(self._python, self._gpu, self._link)
-        with self._own_work():
-            last_start = operators.unseen_maximum(start, call.group)()
+        clocks = self._python, self._gpu
+        last_start = operators.unseen_maximum(start, call.group)()
+        self._python, self._gpu = clocks  # That wait was ours, and takes no simulated time.
         nbytes = _TRAFFIC[call.name](ranks) * sum(tensor.nbytes for tensor in call.tensors)
         self._link = self._ends[work] = last_start + self._latency + nbytes / self._bandwidth
         self._sent.append(Span(start, self._link, call.name))
@@ -132,20 +127,22 @@ class Run:
             self._synchronize()
         return work
 
-    def _wait(self, stock: Callable[..., Any], waited: Any, *args: Any, **kwargs: Any) -> Any:
+    def _wait(self, stock: Stock, waited: object, *args: object, **kwargs: object) -> object:
         if threading.current_thread() is self._thread:
             # A future does not say which collective it belongs to, so it waits for all of them.
             end = self._ends.get(waited, 0.0) if isinstance(waited, dist.Work) else self._link
             self._gpu = max(self._gpu, end)
         return stock(waited, *args, **kwargs)
 
-    def _backward(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _backward(self, stock: Callable[..., None], *args: object, **kwargs: object) -> None:
         before = self._link
         stock(*args, **kwargs)
         if self._link > before:  # DDP waits for its buckets at the end of backward, also in C++.
             self._gpu = max(self._gpu, self._link)
 
-    def _load(self, stock: Callable[..., Iterator[Any]], loader: DataLoader[Any]) -> Iterator[Any]:
+    def _load(
+        self, stock: Callable[..., Iterator[object]], loader: DataLoader[object]
+    ) -> Iterator[object]:
         """Make each batch in this process, and hand it over when its worker would have it ready."""
         workers, ahead = loader.num_workers, loader.num_workers * (loader.prefetch_factor or 0)
         if workers and isinstance(loader.dataset, IterableDataset):

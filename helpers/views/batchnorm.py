@@ -1,7 +1,6 @@
 """What BatchNorm does to each rank's samples."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -10,7 +9,11 @@ from helpers.views.wording import listing
 
 
 def normalization(
-    panels: Mapping[str, Sequence[Any]], title: str, *, unit: str = "rank", pooled: str = ""
+    panels: Mapping[str, Sequence[torch.Tensor | Sequence[float]]],
+    title: str,
+    *,
+    unit: str = "rank",
+    pooled: str = "",
 ) -> Picture:
     """Draw one value for each sample, in panels side by side. A dash marks each rank's mean.
 
@@ -55,6 +58,6 @@ def normalization(
     return picture
 
 
-def _means(rows: Sequence[Any]) -> str:
+def _means(rows: Sequence[torch.Tensor | Sequence[float]]) -> str:
     means = [torch.as_tensor(row).detach().double().mean().item() for row in rows]
     return listing([f"{mean:z.2f}" for mean in means])  # "z": rounding error is never "-0.00".

@@ -97,7 +97,7 @@ class Picture(Figure):
     def _repr_html_(self) -> None:
         return None
 
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _repr_mimebundle_(self, **_: object) -> tuple[dict[str, Any], dict[str, object]]:
         # JupyterLab and the site ignore the alt text of an "image/png" output, so they are given
         # HTML, which both prefer. The PNG is for viewers that show no HTML, and for PDF export.
         png = self.png()
@@ -115,7 +115,7 @@ def tile(
     x: float,
     y: float,
     size: tuple[float, float],
-    text: Any,
+    text: object,
     colour: str,
     hollow: bool = False,
 ) -> None:
@@ -140,7 +140,7 @@ def arrow(
     axes.annotate("", end, start, arrowprops=style)
 
 
-def label_margin(labels: Sequence[Any]) -> float:
+def label_margin(labels: Sequence[object]) -> float:
     """Return the inches that these labels need to the left of an axis."""
     longest = max(len(line) for label in labels for line in str(label).split("\n"))
     return min(3.6, 0.3 + 0.073 * longest)

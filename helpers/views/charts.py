@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import mean
-from typing import Any
+from typing import Any, TypeVar
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
@@ -21,11 +21,12 @@ from helpers.views.canvas import (
 )
 from helpers.views.wording import listing, number
 
+Label = TypeVar("Label")
 Reference = tuple[str, float]
 
 
 def rows_chart(
-    title: str, labels: Sequence[Any], xlabel: str, top: float = 0.3
+    title: str, labels: Sequence[object], xlabel: str, top: float = 0.3
 ) -> tuple[Picture, Axes]:
     """Start a chart with one labelled row for each entry, the first on top."""
     height, left = 0.33 * len(labels) + 0.1, label_margin(labels)
@@ -67,7 +68,7 @@ def _without_noise(values: Sequence[float]) -> list[float]:
 
 
 def bars(
-    values: Mapping[Any, float],
+    values: Mapping[Label, float],
     title: str,
     xlabel: str,
     *,
@@ -91,7 +92,7 @@ def bars(
 
 
 def seeds(
-    runs: Mapping[Any, Sequence[float]], title: str, xlabel: str = "test accuracy"
+    runs: Mapping[Label, Sequence[float]], title: str, xlabel: str = "test accuracy"
 ) -> Picture:
     """Draw each setting's accuracies, one dot for each seed, with their mean."""
     picture, axes = rows_chart(title, list(runs), f"{xlabel} (one dot for each seed)", 0.05)

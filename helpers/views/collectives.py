@@ -1,14 +1,13 @@
 """What a collective does to each rank's tensor."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from helpers.views.canvas import WIDTH, Picture, arrow, plain, rank_colour, tile, write
 from helpers.views.wording import listing
 
 
 def exchange(
-    before: Sequence[Any], after: Mapping[str, Sequence[Any]], title: str, *, source: int = 0
+    before: Sequence[object], after: Mapping[str, Sequence[object]], title: str, *, source: int = 0
 ) -> Picture:
     """Draw each rank's value before and after each named collective.
 

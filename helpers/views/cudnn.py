@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
@@ -36,7 +37,7 @@ def workspaces(steps: Mapping[str, Prediction], workspace: float, title: str) ->
         write(axes, 0, 1.06, label, style="italic", size=9, transform=axes.transAxes)
         picture.description += f" {label} MiB."
         _draw_step(axes, step, workspace / MiB)
-    handles: list[Any] = [Patch(label=name, lw=0, **look) for name, look in _LOOKS.items()]
+    handles: list[Artist] = [Patch(label=name, lw=0, **look) for name, look in _LOOKS.items()]
     handles += picture.axes[0].get_legend_handles_labels()[0]
     legend_above(picture, picture.axes[0], handles, 4)
     return picture

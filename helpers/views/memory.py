@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import FuncFormatter
@@ -38,7 +39,7 @@ def _look(kind: str) -> dict[str, Any]:
     return {"facecolor": colour, "hatch": hatch, "edgecolor": "white", "linewidth": 0}
 
 
-def legend_above(picture: Picture, axes: Axes, handles: Sequence[Any], columns: int) -> None:
+def legend_above(picture: Picture, axes: Axes, handles: Sequence[Artist], columns: int) -> None:
     """Put a legend across the figure, leaving one line of text free above `axes`."""
     place = 0.5, axes.get_position().y1 + 0.2 / picture.get_figheight()
     options: dict[str, Any] = {"frameon": False, "fontsize": 8.5, "columnspacing": 1}
@@ -64,7 +65,7 @@ def _visible(splits: Sequence[Mapping[str, float]]) -> list[str]:
     return [k for k in kinds if max(split.get(k, 0) for split in splits) > largest / 500]
 
 
-def _source(results: Sequence[Any]) -> str:
+def _source(results: Sequence[object]) -> str:
     return "predicted" if any(hasattr(r, "peak_reserved") for r in results) else "measured"
 
 

@@ -1,7 +1,8 @@
 """Which sample goes where. A sample is a numbered box in its device's colour."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from helpers.views.canvas import FAINT, WIDTH, Picture, arrow, plain, rank_colour, tile, write
 from helpers.views.wording import listing
@@ -9,12 +10,12 @@ from helpers.views.wording import listing
 _ROW = 0.3
 
 
-def _describe_rows(rows: Sequence[Sequence[Any]], unit: str) -> str:
+def _describe_rows(rows: Sequence[Sequence[object]], unit: str) -> str:
     return "; ".join(f"{unit} {rank} has {listing(row)}" for rank, row in enumerate(rows))
 
 
 def shares(
-    panels: Mapping[str, Sequence[Any]],
+    panels: Mapping[str, Sequence[object]],
     title: str,
     *,
     unit: str = "rank",
@@ -62,7 +63,7 @@ def shares(
     return picture
 
 
-def scatter_gather(chunks: Sequence[Any], devices: int, title: str) -> Picture:
+def scatter_gather(chunks: Sequence[object], devices: int, title: str) -> Picture:
     """Draw a batch being split into `chunks`, run on `devices` devices, and joined again."""
     chunks = plain(chunks)
     picture, left, room = Picture(title, 2.75), 1.25, WIDTH - 1.35
@@ -100,7 +101,7 @@ def scatter_gather(chunks: Sequence[Any], devices: int, title: str) -> Picture:
     return picture
 
 
-def images(pixels: Sequence[Any], labels: Sequence[str], title: str) -> Picture:
+def images(pixels: Sequence[Sequence[ArrayLike]], labels: Sequence[str], title: str) -> Picture:
     """Draw a row of 1×H×W images with their labels."""
     size = min(1.0, (WIDTH - 0.2) / len(labels))
     picture = Picture(title, size + 0.3, f"Small grey images, labelled {listing(labels, 12)}.")

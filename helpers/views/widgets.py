@@ -10,7 +10,6 @@ import inspect
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import ipywidgets
 from IPython.display import display
@@ -54,7 +53,7 @@ class Control:
     """One argument of `draw`. The widgets here and the controls on the site are made from this."""
 
     name: str
-    options: list[Any]
+    options: list[object]
     start: int  # An index into `options`.
 
     @property
@@ -66,7 +65,9 @@ class Control:
         return all(isinstance(o, int | float) and not isinstance(o, bool) for o in self.options)
 
 
-def controls_of(draw: Callable[..., Picture], choices: dict[str, Sequence[Any]]) -> list[Control]:
+def controls_of(
+    draw: Callable[..., Picture], choices: dict[str, Sequence[object]]
+) -> list[Control]:
     parameters = inspect.signature(draw).parameters
     if unknown := set(choices) - set(parameters):
         raise TypeError(f"{draw.__name__} has no parameter named {', '.join(sorted(unknown))}")
@@ -82,7 +83,7 @@ def controls_of(draw: Callable[..., Picture], choices: dict[str, Sequence[Any]])
 class Explorer:
     """The controls, and the picture that follows them."""
 
-    def __init__(self, draw: Callable[..., Picture], choices: dict[str, Sequence[Any]]) -> None:
+    def __init__(self, draw: Callable[..., Picture], choices: dict[str, Sequence[object]]) -> None:
         self._draw = draw
         self.controls = {control.name: _widget(control) for control in controls_of(draw, choices)}
         self._still, self._metadata = self._current()._repr_mimebundle_()
@@ -104,7 +105,7 @@ class Explorer:
     def _current(self) -> Picture:
         return self._draw(**{name: control.value for name, control in self.controls.items()})
 
-    def _redraw(self, _: Any) -> None:
+    def _redraw(self, _: object) -> None:
         try:
             self.image.value, self.problem.value = self._current().img_tag(), ""
         except Exception as error:  # A callback's traceback would reach only the browser's log.
@@ -123,7 +124,7 @@ class Explorer:
         display(self._still | {"text/html": page}, metadata=self._metadata, raw=True)
 
 
-def explore(draw: Callable[..., Picture], /, **choices: Sequence[Any]) -> None:
+def explore(draw: Callable[..., Picture], /, **choices: Sequence[object]) -> None:
     """Show `draw(...)` with one control for each keyword, which lists that argument's values.
 
     Numbers get a slider, and anything else a menu. A control starts at the argument's default.
@@ -131,7 +132,7 @@ def explore(draw: Callable[..., Picture], /, **choices: Sequence[Any]) -> None:
     Explorer(draw, choices).show()
 
 
-def _widget(control: Control) -> Any:
+def _widget(control: Control) -> ipywidgets.Widget:
     widget = (ipywidgets.SelectionSlider if control.is_slider else ipywidgets.Dropdown)(
         options=[(str(option), option) for option in control.options],
         value=control.options[control.start],

@@ -1,7 +1,6 @@
 """Words for titles and alt text that stay correct when the numbers change."""
 
 from collections.abc import Sequence
-from typing import Any
 
 
 def plural(count: int, noun: str) -> str:
@@ -16,7 +15,7 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def listing(values: Sequence[Any], most: int = 8) -> str:
+def listing(values: Sequence[object], most: int = 8) -> str:
     """List the values. Of more than `most`, give the first few and the last."""
     words = [number(value) if isinstance(value, float) else str(value) for value in values]
     if len(words) > most:

@@ -54,7 +54,7 @@ def run_ddp(
     world_size: int,
     model: nn.Module,
     data: tuple[Tensor, Tensor],
-    step: Callable[[Rank], Any],
+    step: Callable[[Rank], object],
     **sgd: Any,
 ) -> list[Outcome]:
     """Call `step` once on each rank. The optimizer is SGD, with `lr=0.1` unless `sgd` has one."""
@@ -64,7 +64,7 @@ def run_ddp(
 def _work(
     model: nn.Module,
     data: tuple[Tensor, Tensor],
-    step: Callable[[Rank], Any],
+    step: Callable[[Rank], object],
     sgd: dict[str, Any],
 ) -> Outcome:
     optimizer = torch.optim.SGD(model.parameters(), **sgd)

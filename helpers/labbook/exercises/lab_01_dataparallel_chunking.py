@@ -1,5 +1,5 @@
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -37,7 +37,7 @@ def chunk_sizes(answer: Answer) -> None:
         compare(Case("a larger batch and more devices", hidden=True), pick(25, 999), pick(2, 32))
 
 
-def _draw_chunks(sizes: list[int], actual: Any) -> Any:
+def _draw_chunks(sizes: list[int], actual: Sequence[int]) -> object:
     from helpers import views
 
     if len(actual) > 16 or sum(actual) > 99:

@@ -1,4 +1,5 @@
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +24,7 @@ class _WatchedDataset(Dataset[tuple[Tensor, Tensor]]):
     def __len__(self) -> int:
         return len(self.x)
 
-    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, index: int | slice | Tensor) -> tuple[Tensor, Tensor]:
         self.read[index] = True
         return self.x[index], self.y[index]
 
@@ -35,13 +36,13 @@ class _WatchedDataset(Dataset[tuple[Tensor, Tensor]]):
 
 @dataclass(frozen=True)
 class _Usage:
-    value: Any
+    value: object
     weights: Tensor
     seen: list[int]  # The samples that went through the model, in order.
     reads: int  # How many different samples were read.
 
 
-def _use(answer: Answer, model: nn.Module, data: _WatchedDataset, *args: Any) -> _Usage:
+def _use(answer: Answer, model: nn.Module, data: _WatchedDataset, *args: object) -> _Usage:
     seen: list[int] = []
 
     def note(_: nn.Module, inputs: tuple[Tensor, ...], __: Tensor) -> None:
@@ -53,7 +54,7 @@ def _use(answer: Answer, model: nn.Module, data: _WatchedDataset, *args: Any) ->
     return _Usage(answer(model, data, *args), weights(model), seen, int(data.read.sum()))
 
 
-def _train(answer: Answer, *args: Any) -> None:
+def _train(answer: Answer, *args: object) -> None:
     answer(*args)  # It may return its DDP wrapper, which cannot leave the rank.
 
 
@@ -66,7 +67,9 @@ def rank_indices(answer: Answer) -> None:
     def compare(case: Case, samples: int, ranks: int) -> None:
         dataset: Any = range(samples)
         everyone = range(ranks)
-        shares: list[Any] = [list(DistributedSampler(dataset, ranks, r, False)) for r in everyone]
+        shares: list[list[int]] = [
+            list(DistributedSampler(dataset, ranks, r, False)) for r in everyone
+        ]
         known = {
             "Every rank needs the same number of indices: pad from the start.": [
                 list(range(rank, samples, ranks)) for rank in everyone
@@ -88,12 +91,12 @@ def rank_indices(answer: Answer) -> None:
         compare(Case("other numbers of samples and ranks", hidden=True), pick(1, most), pick(2, 16))
 
 
-def _draw(shares: list[list[int]], actual: Any) -> Any:
+def _draw(shares: list[list[int]], actual: Sequence[Sequence[int]]) -> object:
     panels = {"DistributedSampler": shares, "your answer": [list(share)[:40] for share in actual]}
     return _draw_shares(panels, "Which rank reads which sample")
 
 
-def _draw_shares(panels: dict[str, Any], title: str) -> Any:
+def _draw_shares(panels: dict[str, list[list[int]]], title: str) -> object:
     from helpers import views
 
     return views.shares(panels, title)
@@ -229,7 +232,7 @@ def train_shuffled(answer: Answer) -> None:
     "Before the loop, call dist.broadcast(buffer, src=0) for each of model.buffers().",
 )
 def exact_loss(answer: Answer) -> None:
-    def work(data: _WatchedDataset, rank: Rank) -> Any:
+    def work(data: _WatchedDataset, rank: Rank) -> object:
         rank.model(rank.x).sum().backward()
         # Each rank has running statistics of its own now. Make that plain in every layer.
         for name, buffer in rank.model.named_buffers():

@@ -1,6 +1,5 @@
 import copy
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +29,7 @@ _NO_STEP = "The gradient is right, but the weights have changed. Do not step."
     "all_reduce adds in place. Then divide the same tensor by dist.get_world_size().",
 )
 def average_gradients(answer: Answer) -> None:
-    def work(case: Case, model: nn.Module, x: Tensor, y: Tensor) -> Any:
+    def work(case: Case, model: nn.Module, x: Tensor, y: Tensor) -> Tensor | None:
         nn.functional.mse_loss(model(my_chunk(x)), my_chunk(y)).backward()
         answer(model)
         for parameter in model.parameters():
@@ -57,7 +56,7 @@ def average_gradients(answer: Answer) -> None:
         own = one_device_gradient(model, x[:2], y[:2])[trainable]
         for name in frozen:
             model.get_parameter(name).requires_grad_(False)
-        known: dict[str, Any] = {
+        known = {
             "That is the sum. Divide it by the world size, in place.": expected * ranks,
             "That is still rank 0's own gradient. Change .grad itself, not a copy.": own,
             "That is rank 0's own gradient, divided. Add the others' first.": own / ranks,
@@ -89,7 +88,7 @@ def token_loss(answer: Answer) -> None:
         parts += [rows[real] for rows, real in zip(x.chunk(ranks), mask.chunk(ranks), strict=True)]
         expected, padded, *own = (one_device_gradient(model, p, 0 * p[:, :1]) for p in parts)
         real = mask.double().mean()
-        known: dict[str, Any] = {
+        known: dict[str, Tensor | float | None] = {
             "Each rank took its own mean, so ranks count equally, not tokens.": sum(own) / ranks,
             "Too small by the world size: DDP divides by it once more.": expected / ranks,
             "The padding was counted.": padded,
@@ -121,7 +120,7 @@ def accumulate(answer: Answer) -> None:
         model, x, y = nn.Linear(2, 1), torch.randn(samples, 2), torch.randn(samples, 1)
         expected = one_device_gradient(model, x, y)
         own = one_device_gradient(model, x[: 2 * count], y[: 2 * count])
-        known: dict[str, Any] = {
+        known: dict[str, Tensor | float | None] = {
             "The batches' gradients were added, not averaged.": expected * count,
             DIVIDED_TWICE: expected / ranks,
             MULTIPLIED: expected * ranks,
@@ -163,7 +162,7 @@ def train_step(answer: Answer) -> None:
     for ranks, case in [(2, Case("two steps on 2 ranks")), (3, Case("more ranks", hidden=True))]:
         model, x, y = _WithLoss(2, 1), torch.randn(2 * ranks, 2), torch.randn(2 * ranks, 1)
         expected, alone = trained(model, [(x, y)] * 2), trained(model, [(x[:2], y[:2])] * 2)
-        known: dict[str, Any] = {
+        known = {
             "Rank 0 trained on its own samples alone. Nothing was averaged.": alone,
             DIVIDED_TWICE: trained(model, [(x, y)] * 2, lr=0.1 / ranks),
             MULTIPLIED: trained(model, [(x, y)] * 2, lr=0.1 * ranks),
@@ -201,7 +200,7 @@ def accumulate_tokens(answer: Answer) -> None:
         y = torch.where(real, torch.randint(5, real.shape), -100)
         dividing_by = partial(_token_gradient, model, x, y)
         expected = dividing_by(tokens.sum())
-        known: dict[str, Any] = {
+        known: dict[str, Tensor | float | None] = {
             "Each batch has the same weight, however few tokens it has. Count the tokens of\n"
             "the whole step.": dividing_by(tokens.sum(0) * count),
             "Each rank has the same weight. Count the tokens of all ranks.": dividing_by(
@@ -223,7 +222,7 @@ def accumulate_tokens(answer: Answer) -> None:
         case.require(averages <= 1, "The gradients were averaged more than once. Keep no_sync.")
 
 
-def _token_gradient(model: nn.Module, x: Tensor, y: Tensor, divisors: Any) -> Tensor:
+def _token_gradient(model: nn.Module, x: Tensor, y: Tensor, divisors: Tensor | float) -> Tensor:
     """Return the gradient of the sum of all tokens' losses, each divided by its divisor."""
     model = copy.deepcopy(model).double()
     losses = nn.functional.cross_entropy(model(x.double()).movedim(-1, 1), y, reduction="none")

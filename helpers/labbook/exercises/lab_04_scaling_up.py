@@ -2,7 +2,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from helpers.labbook.exercises import Answer, exercise
@@ -24,7 +24,7 @@ def port_recipe(answer: Answer) -> None:
         data: Any = range(recipe["samples"])
 
         def ported(ranks: int, lr: float, drop_last: bool = False) -> dict[str, float]:
-            sampler: Any = DistributedSampler(data, ranks, 0)
+            sampler: DistributedSampler[int] = DistributedSampler(data, ranks, 0)
             batch = recipe["per_device_batch"]
             steps = len(DataLoader(data, batch, sampler=sampler, drop_last=drop_last))
             warm_up, total = steps * recipe["warm_up_epochs"], steps * recipe["epochs"]
@@ -85,7 +85,7 @@ def summed_step(answer: Answer) -> None:
         lr, decay = 0.02, 0.5
         after = partial(trained, model, [(x, y)] * 2, lr=lr, weight_decay=decay)
 
-        def with_loss_times(factor: float) -> Any:
+        def with_loss_times(factor: float) -> Tensor:
             return after("sum", lr=lr * factor, weight_decay=decay / factor)
 
         known = {

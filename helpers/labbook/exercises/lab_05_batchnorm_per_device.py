@@ -1,6 +1,6 @@
 import copy
+from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,12 +16,12 @@ from helpers.labbook.judging import Case
 _NO_LAYER = "Use tensor arithmetic, not a BatchNorm layer or F.batch_norm."
 
 
-def _under_dp(batches: list[Tensor], devices: int) -> tuple[Tensor, Any]:
+def _under_dp(batches: list[Tensor], devices: int) -> tuple[Tensor, Tensor]:
     """Return the last output and the running mean of a fresh BatchNorm1d."""
     norm = nn.BatchNorm1d(batches[0].shape[1], affine=False).double()
     with virtual_devices(devices):
         outputs = [nn.DataParallel(norm)(batch.double()) for batch in batches]
-    return outputs[-1], norm.running_mean
+    return outputs[-1], norm.get_buffer("running_mean")
 
 
 @exercise(
@@ -56,13 +56,13 @@ def per_device_norm(answer: Answer) -> None:
         compare(Case("a larger batch", hidden=True), x, pick(2, 6))
 
 
-def _by_hand(chunks: Any, correction: int = 0, epsilon: float = 1e-5) -> Tensor:
+def _by_hand(chunks: Sequence[Tensor], correction: int = 0, epsilon: float = 1e-5) -> Tensor:
     return torch.cat(
         [(c - c.mean(0)) / (c.var(0, correction=correction) + epsilon).sqrt() for c in chunks]
     )
 
 
-def _draw(expected: Tensor, devices: int, actual: Tensor) -> Any:
+def _draw(expected: Tensor, devices: int, actual: Tensor) -> object:
     from helpers import views
 
     outputs = {"DataParallel": expected, "your answer": actual}
@@ -135,7 +135,7 @@ def epoch_crashes(answer: Answer) -> None:
     "Validate with model.module, not with model.",
 )
 def step_and_validate(answer: Answer) -> None:
-    def two_calls(validation: tuple[Tensor, Tensor], rank: Rank) -> Any:
+    def two_calls(validation: tuple[Tensor, Tensor], rank: Rank) -> tuple[object, float, int]:
         for _ in range(2):
             score = answer(rank.model, rank.optimizer, (rank.x, rank.y), validation)
         dist.barrier()  # A collective that only some ranks have called shows up here.

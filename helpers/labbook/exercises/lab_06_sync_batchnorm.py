@@ -1,6 +1,5 @@
 import copy
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -55,7 +54,7 @@ def merge_statistics(answer: Answer) -> None:
     "all_reduce them. Then mean = sum / count, and variance = squares / count - mean ** 2.",
 )
 def synced_forward(answer: Answer) -> None:
-    def work(case: Case, parts: list[Tensor]) -> Any:
+    def work(case: Case, parts: list[Tensor]) -> tuple[object, int]:
         no_layer = case.forbid(nn.SyncBatchNorm, "forward", "Write it without nn.SyncBatchNorm.")
         with no_layer, record_collectives() as log:
             output = answer(parts[dist.get_rank()].clone())
@@ -87,7 +86,7 @@ def synced_forward(answer: Answer) -> None:
         )
 
 
-def _draw(expected: list[Tensor], outputs: Any) -> Any:
+def _draw(expected: list[Tensor], outputs: list[Tensor]) -> object:
     from helpers import views
 
     panels = {"SyncBatchNorm": expected, "your answer": outputs}
@@ -142,7 +141,7 @@ class _NormAndReLU(nn.BatchNorm1d):
     "The converter keeps only the BatchNorm part. Put the ReLU back, as a layer of its own.",
 )
 def synced_gradient(answer: Answer) -> None:
-    def work(norm: nn.Module, head: nn.Module, x: Tensor, y: Tensor) -> tuple[Any, int, int]:
+    def work(norm: nn.Module, head: nn.Module, x: Tensor, y: Tensor) -> tuple[object, int, int]:
         with (
             calls_to(nn.SyncBatchNorm, "forward") as synced,
             calls_to(nn.parallel.DistributedDataParallel, "forward") as wrapped,

@@ -1,7 +1,6 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,10 +58,10 @@ def step_bytes(answer: Answer) -> None:
     "Then do a binary search. Keep a `low` that fits and a `high` that does not.",
 )
 def largest_batch(answer: Answer) -> None:
-    def compare(case: Case, bytes_at: Callable[[Any], int], expected: int, capacity: int) -> None:
-        calls: list[Any] = []
+    def compare(case: Case, bytes_at: Callable[[int], int], expected: int, capacity: int) -> None:
+        calls: list[int] = []
 
-        def peak(batch: Any) -> int:
+        def peak(batch: int) -> int:
             calls.append(batch)
             if len(calls) > _MOST_CALLS:
                 raise RuntimeError("peak() was called too often")  # It ends an endless loop too.
@@ -79,10 +78,10 @@ def largest_batch(answer: Answer) -> None:
         }
         case.expect(actual, expected, known=known)
 
-    def linear(batch: Any) -> int:
+    def linear(batch: int) -> int:
         return 300_000 + 6000 * batch
 
-    def curved(batch: Any) -> int:
+    def curved(batch: int) -> int:
         """As with a contrastive loss, on a batch that is padded to a multiple of 8."""
         padded = -(-batch // 8) * 8
         return linear(padded) + 4 * padded**2
@@ -103,7 +102,7 @@ def largest_batch(answer: Answer) -> None:
     "eval() does not stop layers from saving activations for backward(). torch.no_grad() does.",
 )
 def validation_loss(answer: Answer) -> None:
-    def work(model: nn.Module, x: Tensor, y: Tensor) -> Any:
+    def work(model: nn.Module, x: Tensor, y: Tensor) -> tuple[object, list[int]]:
         batches, peaks = list(zip(my_chunk(x).split(32), my_chunk(y).split(32), strict=True)), []
         for count in (2, len(batches)):
             with memory.track() as usage:

@@ -1,6 +1,5 @@
 from functools import partial
 from itertools import count
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +56,7 @@ def break_even(answer: Answer) -> None:
         )
         own = {parameter.data_ptr() for parameter in model.parameters()}
 
-        def kept(batch: int, amp: Any) -> int:
+        def kept(batch: int, amp: torch.dtype | None) -> int:
             saved = _saved(model, torch.ones(batch, width), amp)
             return sum({t.data_ptr(): t.nbytes for t in saved if t.data_ptr() not in own}.values())
 
@@ -89,7 +88,9 @@ def _clipped(gradient: Tensor, limit: float) -> Tensor:
     "The gradients are still multiplied by the scale. Call scaler.unscale_(optimizer) first.",
 )
 def clipped_step(answer: Answer) -> None:
-    def steps(scale: float, limit: float, calls: int, rank: Rank) -> Any:
+    def steps(
+        scale: float, limit: float, calls: int, rank: Rank
+    ) -> tuple[list[tuple[Tensor, float]], bool]:
         # After an overflow, the scale drops straight to 256.
         scaler = torch.amp.GradScaler("cpu", init_scale=scale, backoff_factor=2**-16)
         dtypes, history = _output_dtypes(rank), []

@@ -1,4 +1,4 @@
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 
@@ -13,7 +13,9 @@ from helpers.memory.allocator import CachingAllocator, MiB
     "All the remaining plans are timed in one workspace, so it must fit the largest of them.",
 )
 def choose_plan(answer: Answer) -> None:
-    def compare(case: Case, plans: dict[str, Any], free: int, cap: int | None) -> None:
+    def compare(
+        case: Case, plans: Mapping[str, tuple[int, float]], free: int, cap: int | None
+    ) -> None:
         limit = free if cap is None else min(free, cap)
         allowed = {name: plan for name, plan in plans.items() if plan[0] <= limit}
         winner = min(allowed, key=lambda name: allowed[name][1])
@@ -102,25 +104,25 @@ class _ModelledGPU:
         self._pool.free(activations)
         self._workspace = 40  # What the chosen algorithm needs.
 
-    def synchronize(self, device: Any = None) -> None:
+    def synchronize(self, device: object = None) -> None:
         """A model has nothing to wait for."""
 
     def empty_cache(self) -> None:
         self._pool.empty_cache()
 
-    def reset_peak_memory_stats(self, device: Any = None) -> None:
+    def reset_peak_memory_stats(self, device: object = None) -> None:
         self._pool.reset_peaks()
 
-    def memory_allocated(self, device: Any = None) -> int:
+    def memory_allocated(self, device: object = None) -> int:
         return self._pool.allocated
 
-    def memory_reserved(self, device: Any = None) -> int:
+    def memory_reserved(self, device: object = None) -> int:
         return self._pool.reserved
 
-    def max_memory_allocated(self, device: Any = None) -> int:
+    def max_memory_allocated(self, device: object = None) -> int:
         return self._pool.peak_allocated
 
-    def max_memory_reserved(self, device: Any = None) -> int:
+    def max_memory_reserved(self, device: object = None) -> int:
         return self._pool.peak_reserved
 
 

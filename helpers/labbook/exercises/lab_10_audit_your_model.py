@@ -19,7 +19,9 @@ _NORMS = *_BATCHNORMS, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm, nn.InstanceNorm2d
 _WITH_WEIGHTS = nn.Linear, nn.Conv2d, nn.Embedding
 
 
-def _set_up(case: Case, answer: Answer, dataset: TensorDataset, original: nn.Module) -> Any:
+def _set_up(
+    case: Case, answer: Answer, dataset: TensorDataset, original: nn.Module
+) -> dict[str, Any]:
     """Call the answer, and see that it still trains the original model on this dataset."""
     set_up = case.run(answer, dataset)
     case.require(
@@ -61,7 +63,7 @@ def _kind(layer: nn.Module) -> str:
     return "normalization" if isinstance(layer, _NORMS) else "ReLU"
 
 
-def _audit(case: Case, set_up: dict[str, Any], **cluster: Any) -> Report:
+def _audit(case: Case, set_up: dict[str, Any], **cluster: object) -> Report:
     """Require an audit that has measured what matters here, and finds nothing above a note."""
     try:
         report = _complete_audit(case, set_up | cluster)

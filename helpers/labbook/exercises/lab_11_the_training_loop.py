@@ -1,7 +1,7 @@
 import os
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +25,7 @@ from helpers.labbook.exercises.ddp import Rank, run_ddp
 from helpers.labbook.exercises.oracles import trained, weights
 from helpers.labbook.exercises.replicas import CpuWatcher
 from helpers.labbook.judging import Case, calls_to
+from helpers.usercode.patching import Stock
 
 _GENERATORS = "PyTorch's generator", "Python's `random`", "`np.random`"
 _GPUS_IN_A_MACHINE, _MOST_RANKS = 2, 256
@@ -102,10 +103,10 @@ def _draws_after_seeding(answer: Answer, epochs: int) -> list[dict[int, tuple[fl
     return [first, resumed, {epoch: draws(42, epoch) for epoch in range(epochs)}]
 
 
-def _hash_in_another_process(stock: Callable[[Any], int], value: Any) -> int:
+def _hash_in_another_process(stock: Callable[[object], int], value: object) -> int:
     """Python salts the hashes of strings anew at each start. A forked rank keeps the salt."""
 
-    def salted(part: Any) -> Any:
+    def salted(part: object) -> object:
         if type(part) is tuple:
             return tuple(map(salted, part))
         return ("salt", part) if isinstance(part, str | bytes) else part
@@ -171,7 +172,7 @@ def step_or_skip(answer: Answer) -> None:
             )
 
 
-def _each_batch(answer: Answer, rank: Rank) -> list[Any]:
+def _each_batch(answer: Answer, rank: Rank) -> list[object]:
     batches = zip(rank.x.unbind(1), rank.y.unbind(1), strict=True)
     return [answer(rank.model, rank.optimizer, x, y) for x, y in batches]
 
@@ -211,9 +212,15 @@ class _GpusUsed(TorchFunctionMode):
         super().__init__()
         self.numbers: set[int] = set()
 
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Stock,
+        _: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
-        places = [kwargs.get("device")]
+        places: list[Any] = [kwargs.get("device")]
         if func in (Tensor.to, Tensor.cuda):
             places += args[1:2]
         if func is Tensor.cuda and not any(map(names_a_gpu, places)):
@@ -263,10 +270,10 @@ def _watch_job(answer: Answer, model: nn.Module, data: _Zeros, epochs: int, path
         if torch.is_grad_enabled():
             job.noise.append(tuple(inputs[0].flatten().tolist()))
 
-    def note_learning_rate(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def note_learning_rate(optimizer: torch.optim.Optimizer, *_: object) -> None:
         job.learning_rates.append(float(optimizer.param_groups[0]["lr"]))
 
-    def save(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def save(stock: Callable[..., None], *args: object, **kwargs: object) -> None:
         job.saved_at.add(len(job.learning_rates))
         stock(*args, **kwargs)
 

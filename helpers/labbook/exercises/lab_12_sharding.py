@@ -21,6 +21,7 @@ from helpers.labbook.judging import Case, Wrong
 from helpers.workers.collectives import Collective, record_collectives
 
 STRATEGIES = ("ddp", "zero1", "fsdp")
+MakeOptimizer = Callable[[list[Tensor]], torch.optim.Optimizer]
 Fits = Callable[[str, int, int], bool]
 Setup = tuple[str, int, int]
 
@@ -62,7 +63,7 @@ def bytes_held(parameters: int, ranks: int, strategy: str) -> int:
 )
 def sharded_step(answer: Answer) -> None:
     sgd = partial(torch.optim.SGD, lr=0.1)
-    for text, ranks, size, steps, make_optimizer, hidden in [
+    cases: list[tuple[str, int, int, int, MakeOptimizer, bool]] = [
         ("4 weights on 2 ranks, and one step of SGD", 2, 4, 1, sgd, False),
         (
             "6 weights on 3 ranks, and 3 steps with momentum",
@@ -73,7 +74,8 @@ def sharded_step(answer: Answer) -> None:
             False,
         ),
         ("more ranks, and AdamW", 4, 20, 4, partial(torch.optim.AdamW, lr=0.1), True),
-    ]:
+    ]
+    for text, ranks, size, steps, make_optimizer, hidden in cases:
         start, gradients = torch.randn(size), torch.randn(steps, ranks, size)
         after = partial(_after_steps, start, make_optimizer)
         case = Case(text, hidden=hidden)
@@ -101,7 +103,11 @@ def sharded_step(answer: Answer) -> None:
             )
 
 
-def _after_steps(start: Tensor, make_optimizer: Any, gradients: Tensor) -> Tensor:
+def _after_steps(
+    start: Tensor,
+    make_optimizer: MakeOptimizer,
+    gradients: Tensor,
+) -> Tensor:
     """Return the weights of one process in float64, after a step with each row of `gradients`."""
     whole = start.double()
     optimizer = make_optimizer([whole])
@@ -112,8 +118,11 @@ def _after_steps(start: Tensor, make_optimizer: Any, gradients: Tensor) -> Tenso
 
 
 def _take_sharded_steps(
-    answer: Answer, start: Tensor, make_optimizer: Any, gradients: Tensor
-) -> tuple[Any, list[Collective]]:
+    answer: Answer,
+    start: Tensor,
+    make_optimizer: MakeOptimizer,
+    gradients: Tensor,
+) -> tuple[object, list[Collective]]:
     shard = my_chunk(start)
     optimizer = make_optimizer([shard])
     with record_collectives() as log:
@@ -177,7 +186,7 @@ def _fits_up_to(limits: dict[str, int], strategy: str, batch: int, accumulate: i
     return batch <= limits[strategy] - (accumulate > 1)
 
 
-def _ask(fits: Fits, strategy: str, per_device_batch: Any, accumulate: Any) -> bool:
+def _ask(fits: Fits, strategy: str, per_device_batch: float, accumulate: float) -> bool:
     """The learner's `fits`, which takes keywords and refuses what `predict` would."""
     if strategy not in STRATEGIES or not all(map(_is_count, (per_device_batch, accumulate))):
         raise ValueError(
@@ -187,7 +196,7 @@ def _ask(fits: Fits, strategy: str, per_device_batch: Any, accumulate: Any) -> b
     return fits(strategy, int(per_device_batch), int(accumulate))
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return isinstance(value, Real) and float(value) >= 1 and float(value).is_integer()
 
 

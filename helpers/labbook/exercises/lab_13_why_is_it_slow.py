@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from numbers import Integral
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +19,7 @@ from helpers.labbook.judging import Case, calls_to
 Part = tuple[float, int]  # Of a bucket or a layer: its seconds in backward, and its bytes.
 
 
-def _step(buckets: Sequence[Part], link: dict[str, Any], *, mistake: str = "") -> float:
+def _step(buckets: Sequence[Part], link: dict[str, float], *, mistake: str = "") -> float:
     """The time from the start of backward to the end of the last all-reduce."""
     n, ready, free = link["ranks"], 0.0, 0.0
     for seconds, nbytes in buckets:
@@ -31,7 +30,7 @@ def _step(buckets: Sequence[Part], link: dict[str, Any], *, mistake: str = "") -
     return free
 
 
-def _random_link() -> dict[str, Any]:
+def _random_link() -> dict[str, float]:
     return {"ranks": pick(2, 64), "latency": pick(0, 50) / 1000, "bandwidth": pick(1, 50) * 1e5}
 
 
@@ -45,7 +44,7 @@ def _random_parts(most: int) -> list[Part]:
     "free = max(free, ready) + latency + 2 * (ranks - 1) / ranks * nbytes / bandwidth",
 )
 def backward_seconds(answer: Answer) -> None:
-    def compare(buckets: list[Part], link: dict[str, Any], hidden: bool = False) -> None:
+    def compare(buckets: list[Part], link: dict[str, float], hidden: bool = False) -> None:
         wrong = partial(_step, buckets, link)
         known = {
             "That has no overlap. Backward goes on while a bucket is sent.": wrong(
@@ -100,7 +99,7 @@ _WRONG_FILLINGS: dict[str, Filling] = {
 }
 
 
-def _is_best(cap: int, fill: Filling, layers: list[Part], link: dict[str, Any]) -> bool:
+def _is_best(cap: int, fill: Filling, layers: list[Part], link: dict[str, float]) -> bool:
     times = {each: _step(fill(layers, each), link) for each in _CAPS}
     return math.isclose(times[cap], min(times.values()))
 
@@ -222,12 +221,18 @@ class _ValueReads(TorchDispatchMode):
     PyTorch tags those, so this sees `.item()`, `if tensor:`, `float(tensor)` and `torch.equal`.
     """
 
-    def __init__(self, passes: list[Any]) -> None:
+    def __init__(self, passes: list[int]) -> None:
         super().__init__()
         self.passes = passes
         self.after: list[int] = []
 
-    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: torch._ops.OpOverload,
+        _: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if torch.Tag.data_dependent_output in func.tags:
             self.after.append(len(self.passes))
         return func(*args, **kwargs or {})
@@ -239,7 +244,7 @@ class _ValueReads(TorchDispatchMode):
     "After the loop, all-reduce that sum once, divide it by the world size, and call `.item()`.",
 )
 def quiet_accumulate(answer: Answer) -> None:
-    def accumulate(count: int, rank: Rank) -> tuple[Any, list[int]]:
+    def accumulate(count: int, rank: Rank) -> tuple[object, list[int]]:
         batches = list(zip(rank.x.chunk(count), rank.y.chunk(count), strict=True))
         with calls_to(torch.Tensor, "backward") as passes, ExitStack() as stack:
             reads = [

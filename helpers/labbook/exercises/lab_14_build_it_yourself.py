@@ -1,7 +1,7 @@
 """Six of these answers are classes, so their checks have a class's name."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -56,7 +56,7 @@ def _odd_model(width: int = 7) -> nn.Module:
 _ODD = "a model with frozen and tied weights, and with buffers"
 
 
-def _draw_values(what: str, expected: Tensor, actual: Tensor) -> Any:
+def _draw_values(what: str, expected: Tensor, actual: Tensor) -> object:
     from helpers import views
 
     series = {
@@ -67,7 +67,13 @@ def _draw_values(what: str, expected: Tensor, actual: Tensor) -> Any:
     return views.lines(places, series, f"{what}: yours, beside PyTorch's", "element", "value")
 
 
-def _expect(case: Case, actual: Any, expected: Tensor, what: str, known: Any = None) -> None:
+def _expect(
+    case: Case,
+    actual: object,
+    expected: Tensor,
+    what: str,
+    known: Mapping[str, object] | None = None,
+) -> None:
     draw = partial(_draw_values, what.capitalize(), expected)
     case.expect(actual, expected, what, known=known, tolerance=TOLERANCE, draw=draw)
 
@@ -131,7 +137,7 @@ def data_parallel(answer: Answer) -> None:
 
 
 def _check_wrapper(
-    wrap: Callable[[nn.Module], Any],
+    wrap: Callable[[nn.Module], nn.Module],
     check_events: Callable[[Case, Outcome, StepEvents], None],
     micro_batches: int = 1,
 ) -> None:
@@ -197,7 +203,7 @@ def _check_gradients(case: Case, step: StepEvents, ranks: int, what: str) -> Non
         _expect(case, step.gradients[name], right, f"{what}, for `{name}`", known)
 
 
-def _draw_all_reduces(step: StepEvents, right: list[int]) -> Any:
+def _draw_all_reduces(step: StepEvents, right: list[int]) -> object:
     """`right` has the bytes of each all-reduce. Each starts when that many more are ready."""
     from helpers import views
 
@@ -322,7 +328,9 @@ def _normalize(case: Case, make: Answer, parts: list[Tensor], ups: list[Tensor])
     return found | {"forward": forward, "backward": backward}
 
 
-def _both_norms(case: Case, answer: Answer, *data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _both_norms(
+    case: Case, answer: Answer, *data: list[Tensor]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     with without_stock_code(case):
         mine = _normalize(case, answer, *data)
     return mine, _normalize(case, nn.SyncBatchNorm, *data)
@@ -405,7 +413,7 @@ def SyncNorm(answer: Answer) -> None:
     compare(Case("other sizes", hidden=True), [2, 9], 5)
 
 
-def _draw_held(held: dict[str, int], allowed: int) -> Any:
+def _draw_held(held: dict[str, int], allowed: int) -> object:
     from helpers import views
 
     reference = "a shard and its gradient", allowed

@@ -1,13 +1,13 @@
 import weakref
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
 from helpers.labbook.exercises import Answer, exercise
 from helpers.labbook.exercises.oracles import pick
 from helpers.labbook.judging import Case
-from helpers.memory.allocator import CachingAllocator, MiB
+from helpers.memory.allocator import Block, CachingAllocator, MiB
 
 _FIGURES = "request", "capacity", "free", "allocated", "cached"
 
@@ -98,7 +98,7 @@ def reserved_mib(answer: Answer) -> None:
         compare(Case("more requests", hidden=True), [2 * pick(5, 99) for _ in range(pick(4, 12))])
 
 
-def _draw(moments: dict[str, Any], _: Any) -> Any:
+def _draw(moments: dict[str, list[list[Block]]], _: object) -> object:
     from helpers import views
 
     return views.blocks(moments, "What the allocator does")
@@ -140,7 +140,7 @@ class _SmallGPU:
     "Python keeps the exception until the `except` block ends. Try again only after that block.",
 )
 def fitting_batch(answer: Answer) -> None:
-    def outcome(step: Any, batch: int, error: type[Exception]) -> Any:
+    def outcome(step: Callable[..., object], batch: int, error: type[Exception]) -> object:
         try:
             return answer(step, batch)
         except error:

@@ -150,7 +150,8 @@ def token_step(answer: Answer) -> None:
         outcomes = case.launch(work, ranks)
         expected, known = _step_gradients(model, batches[:needed])
         for rank, (count, taken, gradient) in enumerate(outcomes):
-            case.require(gradient is not None, "There is no gradient. Call backward().")
+            if gradient is None:
+                raise case.wrong("There is no gradient. Call backward().")
             if taken != needed:
                 raise case.wrong(
                     f"Rank {rank} took too {'many' if taken > needed else 'few'} batches. Stop as "

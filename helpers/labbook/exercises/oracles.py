@@ -5,7 +5,7 @@ Answers are best given float32, as learners' own code is: with float64, a right 
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def one_device_gradient(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 
 def trained(
-    model: nn.Module, batches: Iterable[Any], reduction: str = "mean", **sgd: Any
+    model: nn.Module, batches: Iterable[Sequence[Tensor]], reduction: str = "mean", **sgd: Any
 ) -> Tensor:
     """Return the weights of a copy, after one SGD step on the squared error of each batch."""
     model = copy.deepcopy(model).double()

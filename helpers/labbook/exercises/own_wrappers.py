@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FrameType
@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from helpers.labbook.judging import Case, Wrong
 from helpers.usercode.ownership import TORCH
-from helpers.usercode.patching import Patches
+from helpers.usercode.patching import Patches, Stock
 from helpers.workers.collectives import operators
 
 _STOCK_CODE = (
@@ -34,7 +34,7 @@ def without_stock_code(case: Case) -> Iterator[None]:
     """Reject an answer that runs PyTorch's own version, under whichever name it was imported."""
     seen = []
 
-    def note(frame: FrameType, event: str, _: Any) -> None:
+    def note(frame: FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code.co_filename.startswith(_STOCK_CODE):
             seen.append(frame.f_code.co_qualname)
 
@@ -112,11 +112,11 @@ class _Watcher:
                 tensor.data.copy_(before)
         return work
 
-    def _wait(self, stock: Callable[..., Any], work: dist.Work, *args: Any, **kwargs: Any) -> Any:
+    def _wait(self, stock: Stock, work: dist.Work, *args: object, **kwargs: object) -> object:
         self.events.waited_in_backward |= self.in_backward
         return self._deliver(stock, work, *args, **kwargs)
 
-    def _deliver(self, stock: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
+    def _deliver(self, stock: Stock, work: dist.Work, *args: object, **kwargs: object) -> object:
         self.events.waited_for_earlier_step |= self._steps.get(work, self.events) is not self.events
         for tensor, before, result in self.held.pop(work, []):
             # The result is about to replace any change, which would hide a race with the link.
@@ -135,7 +135,7 @@ class Outcome:
     trainable: list[int]  # Their bytes, in the order of `parameters()`.
 
 
-def _flat(tensors: Any) -> Tensor:
+def _flat(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([torch.zeros(0), *(tensor.detach().double().flatten() for tensor in tensors)])
 
 
@@ -145,7 +145,10 @@ def _gradients(model: nn.Module) -> Gradients:
 
 
 def train_beside_stock(
-    case: Case, wrap: Callable[[nn.Module], Any], make: Callable[[], nn.Module], micro_batches: int
+    case: Case,
+    wrap: Callable[[nn.Module], nn.Module],
+    make: Callable[[], nn.Module],
+    micro_batches: int,
 ) -> Outcome:
     """Take three steps. Each rank has its own initial weights, and its own number of samples."""
     torch.manual_seed(1 + dist.get_rank())
@@ -181,13 +184,16 @@ def train_beside_stock(
 
 
 def _drop_hooks(parameter: Any) -> None:
-    """A hook that leads back to its parameter is never freed, so a warm rank could not be reset."""
+    """Remove a parameter's hooks, so that a warm rank can be used again."""
+    # A hook that refers back to its parameter is never freed.
     for hooks in parameter._backward_hooks, parameter._post_accumulate_grad_hooks:
         if hooks:
             hooks.clear()
 
 
-def _reference_step(stock: DistributedDataParallel, alone: nn.Module, batches: Tensor) -> Any:
+def _reference_step(
+    stock: DistributedDataParallel, alone: nn.Module, batches: Tensor
+) -> tuple[Gradients, Gradients]:
     """Return stock DDP's gradients, and those from this rank's samples alone."""
     alone.load_state_dict(stock.module.state_dict())
     for model in stock, alone:

@@ -3,9 +3,8 @@
 On pretend devices every tensor is on the CPU, so such a mistake raises nothing.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from helpers.emulation.cuda_tensors import names_a_gpu
+from helpers.usercode.patching import Stock
 
 
 class DeviceWatcher(TorchFunctionMode):
@@ -34,7 +34,7 @@ class DeviceWatcher(TorchFunctionMode):
         stock_call = nn.Module.__call__
 
         # Not a global forward hook, since that is not shown the keyword arguments.
-        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
             if self._in_replica or not getattr(module, "_is_replica", False):
                 return stock_call(module, *args, **kwargs)
             # `replicate` turns parameters into plain attributes, and lists them under this name.
@@ -50,10 +50,16 @@ class DeviceWatcher(TorchFunctionMode):
         with patch.object(nn.Module, "__call__", call), self:
             yield
 
-    def _add(self, tree: Any) -> None:
+    def _add(self, tree: object) -> None:
         self._local.update({id(tensor): tensor for tensor in _tensors(tree)})
 
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Stock,
+        _: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not self._in_replica:
@@ -77,10 +83,16 @@ class CpuWatcher(TorchFunctionMode):
         super().__init__()
         self._on_cpu: dict[int, Tensor] = {}
 
-    def saw_on_cpu(self, tree: Any) -> bool:
+    def saw_on_cpu(self, tree: object) -> bool:
         return any(id(tensor) in self._on_cpu for tensor in _tensors(tree))
 
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Stock,
+        _: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor):
@@ -99,11 +111,11 @@ class CpuWatcher(TorchFunctionMode):
         return result
 
 
-def _tensors(tree: Any) -> Iterable[Tensor]:
+def _tensors(tree: object) -> Iterable[Tensor]:
     return (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
 
 
-def _chooses_a_device(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _chooses_a_device(func: object, args: Sequence[object], kwargs: dict[str, object]) -> bool:
     if func in (Tensor.type_as, Tensor.new_tensor) or kwargs.get("device") is not None:
         return True
     return func is Tensor.to and any(isinstance(arg, torch.device | Tensor) for arg in args[1:])
