@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from statistics import fmean, median
 
 from helpers.findings.codes import Finding, counted, describe_findings, headline, indented
@@ -46,19 +47,22 @@ class Report:
     unchecked: Sequence[str] = ()
     profiled: bool = False  # The times are from `torch.profiler`, and not from slow hardware.
 
-    @property
+    @cached_property
     def step(self) -> float:
         """The median step of all ranks, in seconds. Unlike a mean, one hiccup does not move it."""
         return median(step.seconds for rank in self.ranks for step in rank.timeline)
 
-    @property
+    @cached_property
     def parts(self) -> dict[str, float]:
         """The mean seconds of compute, exposed communication, the loader, and the rest ("cpu")."""
         return {name: fmean(r.part(name) for r in self.ranks) for name in ("compute", *_LOSSES)}
 
     @property
     def bottleneck(self) -> str:
-        """One of "compute", "communication", "slow rank", "uneven ranks", "loader" and "cpu"."""
+        """What limits the job's speed.
+
+        It is one of "compute", "communication", "slow rank", "uneven ranks", "loader" and "cpu".
+        """
         # A slow rank's extra compute is lost time too, so go by the rank that computes least.
         if min(rank.compute for rank in self.ranks) >= MOSTLY * sum(self.parts.values()):
             return "compute"
@@ -71,25 +75,27 @@ class Report:
     def _losses(self) -> dict[str, float]:
         """Split the lost seconds by cause. Waiting for a rank is no fault of the link."""
         losses = {name: seconds for name, seconds in self.parts.items() if name in _LOSSES}
+        # All ranks but the last one wait, so the mean over all of them has this much waiting.
         losses["communication"] -= self.waiting * (1 - 1 / len(self.ranks))
         return losses | {"waiting": self.waiting}
 
-    @property
+    @cached_property
     def slow_rank(self) -> int | None:
         """The rank that causes four fifths of the waiting or more, if that is worth fixing."""
         caused: defaultdict[int, float] = defaultdict(float)
-        for last, seconds in self._waits():
+        for last, seconds in self._waits:
             caused[last] += seconds
         if not caused or not self._is_worth_fixing(self.waiting):
             return None
         rank = max(caused, key=caused.__getitem__)
         return rank if caused[rank] >= 0.8 * sum(caused.values()) else None
 
-    @property
+    @cached_property
     def waiting(self) -> float:
         """The mean seconds of a step in which the other ranks wait for the last one."""
-        return fmean([seconds for _, seconds in self._waits()] or [0])
+        return fmean([seconds for _, seconds in self._waits] or [0])
 
+    @cached_property
     def _waits(self) -> list[tuple[int, float]]:
         """For each step that all ranks recorded: the last rank, and how long the others wait.
 
@@ -108,7 +114,7 @@ class Report:
 
     @property
     def findings(self) -> list[Finding]:
-        """One for each cause that takes a tenth of the step or more, the largest first."""
+        """A finding for each cause that takes a tenth of the step or more, the largest first."""
         described = _LOSSES | {"waiting": self._describe_waiting()}
         causes = [(seconds, described[name]) for name, seconds in self._losses().items()]
         findings = []

@@ -40,6 +40,8 @@ class NotATraceError(ValueError):
 
 @dataclass
 class TraceFile:
+    """The events of one file, sorted by what they mean for a step."""
+
     path: Path
     rank: int = 0
     world_size: int | None = None
@@ -102,7 +104,7 @@ def read_file(path: Path) -> TraceFile:
 
 
 def _read_bytes(path: Path) -> bytearray:
-    """Unpack piece by piece, since a small file can hold any amount."""
+    """Return a file's JSON. It is unpacked in pieces, since a small file can hold any amount."""
     data = bytearray()
     with path.open("rb") as file:
         start = file.peek(4)  # A browser may unpack a file, and keep its name.
@@ -133,12 +135,14 @@ def _unpack_zstd(path: Path, file: BinaryIO) -> Iterator[bytes]:
 
 @cache
 def _is_collective(kernel: str) -> bool:
-    """Go by the kernel's own name. A type among its arguments may have any word in it."""
+    """Say whether a kernel's name is that of a collective."""
+    # Leave out its arguments, whose types may have any word in them.
     name = re.split(r"[<(]", kernel.replace("(anonymous namespace)", ""))[0]
     return bool(_COLLECTIVE_KERNEL.search(name))
 
 
 def _kind_and_place(event: dict[str, Any]) -> tuple[str, object] | None:
+    """Return an event's key in `TraceFile.events`, or None if the event is not needed."""
     category, name = str(event.get("cat")), event["name"]
     if category in _KERNELS:
         communicates = _is_collective(name) or "Collective name" in (event.get("args") or ())

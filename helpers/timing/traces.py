@@ -66,6 +66,7 @@ def read_trace(path: PathName | Iterable[PathName]) -> Report:
 def _read_all(
     path: PathName | Iterable[PathName], unchecked: dict[str, str]
 ) -> Iterator[TraceFile]:
+    """Read each file once, and one at a time, since a single file can fill the memory."""
     paths = [*map(Path, [path] if isinstance(path, str | os.PathLike) else path)]
     if not paths:
         raise ValueError("read_trace needs at least one file")
@@ -101,6 +102,7 @@ def _read_folder(folder: Path, seen: set[Path], unchecked: dict[str, str]) -> It
 
 
 def _steps(trace: TraceFile, unchecked: dict[str, str]) -> list[Step]:
+    """Split one file's events into steps. Add to `unchecked` what the file cannot show."""
     marks, loader = _whole_steps(trace, unchecked), trace.of_kind("loader")
     if trace.of_kind("kernel"):
         gpu = _busiest_gpu(trace, unchecked)
@@ -165,6 +167,7 @@ def _follow_the_gpu(
 
 
 def _whole_steps(trace: TraceFile, unchecked: dict[str, str]) -> list[Span]:
+    """Return the marks of the steps, without a first or last one that is no training step."""
     marks = sorted(mark for mark in trace.of_kind("step") if mark.end > mark.start)
     if not marks:
         raise ValueError(
@@ -202,6 +205,7 @@ def _busiest_gpu(trace: TraceFile, unchecked: dict[str, str]) -> object:
 
 
 def _compute_on_the_cpu(trace: TraceFile, unchecked: dict[str, str]) -> list[Span]:
+    """Return what counts as compute in a trace that has no GPU kernels: the CPU's operators."""
     if others := sorted(c for c in trace.other_categories if not c.lower().startswith(_COPIES)):
         raise ValueError(
             f"{trace.path} seems to be from an accelerator that Batch Lab does not know: it has no "
@@ -231,5 +235,5 @@ def _compute_on_the_cpu(trace: TraceFile, unchecked: dict[str, str]) -> list[Spa
 
 
 def _starts_in(span: Span, union: list[Span]) -> bool:
-    index = bisect_left(union, (span.start, float("inf")))
+    index = bisect_left(union, (span.start, inf))
     return index > 0 and span.start < union[index - 1].end
