@@ -22,7 +22,8 @@ import sysconfig
 from pathlib import Path
 
 OLDEST_PYTHON = (3, 11)
-NEWEST_PYTHON = (3, 15)  # The last for which a tested PyTorch has a build.
+NEWEST_PYTHON = (3, 14)  # The newest that has been tested.
+LAST_WITH_PYTORCH = (3, 15)  # It is let through, and `batchlab doctor` says that it is untested.
 OLDEST_GLIBC = (2, 28)
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 # pip 23.0 rejects `typing_extensions` on that index, for its spelling (pypa/pip#12038).
@@ -56,7 +57,7 @@ def pip_install(*arguments: object) -> bool:
 def why_unsupported() -> "str | None":
     """Say why PyTorch has no build for this Python on this machine, and what to do instead."""
     elsewhere = "Use Google Colab or another computer, or read the course's site."
-    if not OLDEST_PYTHON <= sys.version_info[:2] <= NEWEST_PYTHON:
+    if not OLDEST_PYTHON <= sys.version_info[:2] <= LAST_WITH_PYTORCH:
         return (
             "Batch Lab needs Python {}.{} to {}.{}, and this is {}.{}. Install Python 3.13 from "
             "python.org, and run this file with it."

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -82,7 +83,7 @@ def test_a_broken_environment_is_made_again_only_if_it_is_ours(commands):
 
 INTEL_MAC = {"sys.platform": "darwin", "platform.machine": lambda: "x86_64"}
 UNSUPPORTED = {
-    "needs Python 3.11 to 3.15, and this is 3.8": {"sys.version_info": (3, 8, 10)},
+    "needs Python 3.11 to 3.14, and this is 3.8": {"sys.version_info": (3, 8, 10)},
     "and this is 3.16": {"sys.version_info": (3, 16, 0)},
     "32-bit Python": {"sys.maxsize": 2**31 - 1},
     "Windows on ARM.*wsl --install": {"sysconfig.get_platform": lambda: "win-arm64"},
@@ -149,7 +150,18 @@ def test_every_file_names_the_same_tested_versions():
     assert caps["torch"].startswith(f"<={newest}.")
     for name, pinned in versions_in("requirements-ci.txt").items():
         assert pinned.replace("==", "<=") == caps[name]
-    assert versions.PYTHON[0] == run.OLDEST_PYTHON
+
+
+def test_every_file_names_the_same_pythons():
+    """environment.yml is held to them above."""
+    assert (run.OLDEST_PYTHON, run.NEWEST_PYTHON) == versions.PYTHON
+    names = [f"3.{minor}" for minor in range(run.OLDEST_PYTHON[1], run.NEWEST_PYTHON[1] + 1)]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["requires-python"] == f">={names[0]}"  # As with PyTorch, pip has no cap.
+    assert project["classifiers"] == [f"Programming Language :: Python :: {n}" for n in names]
+    pages = "".join(p.read_text("utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    ranges = re.findall(r"Python\s+(3\.\d+\s+(?:to|or|and)\s+[\w.]*\w)", pages)
+    assert set(ranges) == {f"{names[0]} to {names[-1]}"}
 
 
 def test_installing_on_colab_replaces_nothing():
