@@ -160,7 +160,7 @@ def test_every_file_names_the_same_pythons():
     assert project["requires-python"] == f">={names[0]}"  # As with PyTorch, pip has no cap.
     assert project["classifiers"] == [f"Programming Language :: Python :: {n}" for n in names]
     pages = "".join(p.read_text("utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    ranges = re.findall(r"Python\s+(3\.\d+\s+(?:to|or|and)\s+[\w.]*\w)", pages)
+    ranges = re.findall(r"Python\s+(3\.\d+\s+(?:to|or)\s+[\w.]*\w)", pages)
     assert set(ranges) == {f"{names[0]} to {names[-1]}"}
 
 

@@ -2,13 +2,9 @@
 
 from collections.abc import Sequence
 
+from helpers.findings.codes import counted
 
-def plural(count: int, noun: str) -> str:
-    """Return "1 rank" or "3 ranks", "1 batch" or "2 batches"."""
-    if count == 1:
-        return f"1 {noun}"
-    ending = "es" if noun.endswith(("ch", "s", "x")) else "s"
-    return f"{count:,} {noun}{ending}"
+plural = counted  # The lessons' name for it: "1 rank" or "3 ranks".
 
 
 def number(value: float) -> str:
