@@ -10,6 +10,7 @@ from tests.lessons.recipes import recipe
 from tests.libraries.jobs import SAMPLES, Scale, joined, loader
 
 pytestmark = pytest.mark.slow
+PRELOADED = ["accelerate"]
 
 
 def observe(folder):

@@ -8,6 +8,7 @@ from helpers import launch
 from tests.libraries.jobs import SAMPLES, Scale, joined, loader
 
 pytestmark = pytest.mark.slow
+PRELOADED = ["lightning"]
 # Rank 0 scores the even samples, and rank 1 the odd ones.
 PREDICTED, TRUE = torch.tensor([1, 0, 1, 0, 1, 1]), torch.tensor([1, 1, 1, 1, 1, 1])
 

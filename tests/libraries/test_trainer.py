@@ -16,6 +16,11 @@ from tests.libraries.jobs import SAMPLES, gap, gradient_of, joined
 from tests.material import ROOT
 
 pytestmark = pytest.mark.slow
+PRELOADED = [
+    "transformers.trainer",
+    "transformers.models.llama.modeling_llama",
+    "trl.trainer.sft_trainer",
+]
 # Document n starts with token n + 1, and 0 is padding.
 DOCUMENTS = [[n + 1, *range(40, 41 + n * 7 % 19)] for n in range(SAMPLES)]
 ROUNDING = 1e-5  # The losses are in float32, whose rounding is 1e-7.
