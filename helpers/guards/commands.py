@@ -10,12 +10,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
 from typing import Any
 from unittest.mock import patch
 
-from helpers.guards.switch import Guard, RefusedError, unguarded, wrap
+from helpers.guards.switch import Guard, RefusedError, Stock, unguarded, wrap
 from helpers.usercode.ownership import HELPERS
 
 # Programs that change nothing, whatever their arguments.
@@ -94,12 +94,14 @@ def _python_path(guard: Guard, environment: Mapping[str, str]) -> dict[str, str]
     return {"PYTHONPATH": os.pathsep.join(dict.fromkeys([str(site), *filter(None, others)]))}
 
 
-def _start_process(guard: Guard, stock: Callable[..., None], process: BaseProcess) -> None:
+def _start_process(guard: Guard, stock: Stock, process: BaseProcess) -> None:
+    """Start a process of `multiprocessing` under the guards, even if it is a new Python."""
     with patch.dict(os.environ, _python_path(guard, os.environ)):
         stock(process)
 
 
-def _popen(guard: Guard, stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+def _popen(guard: Guard, stock: Stock, /, *args: object, **kwargs: object) -> None:
+    """Start the command if it may run, and otherwise a harmless one in its place."""
     call = inspect.signature(stock).bind(*args, **kwargs)
     given = call.arguments
     environment = os.environ if given.get("env") is None else given["env"]
@@ -133,6 +135,7 @@ def _words(command: Any) -> list[str]:
 
 
 def _may_run(words: list[str]) -> bool:
+    """Return whether a command is a Python that will be guarded, or is known to only read."""
     folder, name = os.path.split(words[0])
     if name.startswith("python"):
         # It must be ours, as another has no PyTorch. With these flags it skips `sitecustomize`.

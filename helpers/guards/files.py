@@ -6,15 +6,15 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 from helpers.guards import real_files
-from helpers.guards.switch import Change, Guard, RefusedError, unguarded, wrap
+from helpers.guards.switch import Change, Guard, RefusedError, Stock, unguarded, wrap
 
-Stock = Callable[..., Any]
+T = TypeVar("T")
+PathArgument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # Audit event -> the positions of the paths that it changes.
 _CHANGES = {f"os.{name}": [0] for name in ("remove", "rmdir", "mkdir", "truncate")}
@@ -37,11 +37,11 @@ def wrap_file_operations() -> None:
     wrap_paths(os, "stat access", _probe)
     wrap_paths(os, "chdir statvfs getxattr listxattr", _read)
     wrap_paths(os.path, "exists isfile isdir", _probe)  # Native code on Windows.
-    wrap_paths(os.path, "lexists islink", partial(_read, follow=False))
-    wrap_paths(os, "lstat readlink", partial(_read, follow=False))
+    wrap_paths(os.path, "lexists islink", _read_link)
+    wrap_paths(os, "lstat readlink", _read_link)
     wrap_paths(os, "listdir", lambda *args: [entry.name for entry in _list(*args)])
     wrap_paths(os, "scandir", _list)
-    wrap_paths(os, "chmod chown lchown utime truncate setxattr removexattr chflags", _change)
+    wrap_paths(os, "chmod chown lchown utime truncate setxattr removexattr chflags", _modify)
     wrap_paths(os, "mkdir mkfifo", _create)
     wrap_paths(os, "symlink", _symlink)
     wrap_paths(os, "link", _link)
@@ -50,17 +50,17 @@ def wrap_file_operations() -> None:
     wrap_paths(os, "rmdir", _remove_folder)
     wrap_paths(shutil, "rmtree", _remove_tree)
     globber = getattr(glob, "_StringGlobber", None)  # `Path.glob` keeps these, from Python 3.13 on.
-    wrap_paths(globber, "lstat lexists", partial(_read, follow=False))
+    wrap_paths(globber, "lstat lexists", _read_link)
     if getattr(globber, "scandir", None) is os.scandir:
         wrap_paths(globber, "scandir", _list)
 
 
-def redirect(guard: Guard, path: Any, mode: str) -> Any:
-    """Return what to open in place of `path`, for a mode as `open` takes it."""
-    if not is_path(path):
-        return path
+def redirect(guard: Guard, given: T, mode: str) -> T | str:
+    """Return what to open in place of a path, for a mode as `open` takes it."""
+    if not is_path(given):
+        return given  # A descriptor, or a file that is already open.
     with unguarded():
-        found = guard.overlay.to_read(path := os.fsdecode(path))
+        found = guard.overlay.to_read(path := os.fsdecode(given))
         if not set(mode) & set("wxa+") or os.path.isdir(found):
             guard.on_use("read", path)
             return found
@@ -86,13 +86,14 @@ def refuse_bypass(guard: Guard, event: str, args: tuple[Any, ...]) -> None:
                 raise RefusedError(f"a write to {path}")
 
 
-def is_path(value: object) -> bool:
+def is_path(value: object) -> TypeGuard[PathArgument]:
     return isinstance(value, str | bytes | os.PathLike) and bool(os.fspath(value))
 
 
 def _call_with_path(
-    change: Change, guard: Guard, stock: Stock, /, *args: Any, **kwargs: Any
-) -> Any:
+    change: Change, guard: Guard, stock: Stock, /, *args: Any, **kwargs: object
+) -> object:
+    """Call `change` with a path that is a string, and with the guards off for its own work."""
     args += tuple(kwargs.pop(name) for name in _PATH_KEYWORDS if name in kwargs)
     if not args and stock.__name__ in ("listdir", "scandir"):
         args = (".",)
@@ -108,12 +109,14 @@ def _call_with_path(
         return change(guard, stock, os.fsdecode(args[0]), *args[1:], **kwargs)
 
 
-def _open(guard: Guard, stock: Stock, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+def _open(
+    guard: Guard, stock: Stock, file: object, mode: str = "r", *args: object, **kwargs: object
+) -> object:
     return stock(redirect(guard, file, mode), mode, *args, **kwargs)
 
 
 def _open_descriptor(
-    guard: Guard, stock: Stock, path: str, flags: int, *args: Any, **kwargs: Any
+    guard: Guard, stock: Stock, path: str, flags: int, *args: object, **kwargs: object
 ) -> int:
     found = guard.overlay.to_read(path)
     if flags & _WRITING and not os.path.isdir(found):
@@ -121,14 +124,16 @@ def _open_descriptor(
     return stock(found, flags, *args, **kwargs)
 
 
-def _read(
-    guard: Guard, stock: Stock, path: str, *args: Any, follow: bool = True, **kwargs: Any
-) -> Any:
-    follow = kwargs.get("follow_symlinks", follow)
+def _read(guard: Guard, stock: Stock, path: str, *args: object, **kwargs: object) -> object:
+    follow = bool(kwargs.get("follow_symlinks", True))
     return stock(guard.overlay.to_read(path, follow), *args, **kwargs)
 
 
-def _probe(guard: Guard, stock: Stock, path: str, *args: Any, **kwargs: Any) -> Any:
+def _read_link(guard: Guard, stock: Stock, path: str, *args: object, **kwargs: object) -> object:
+    return stock(guard.overlay.to_read(path, follow=False), *args, **kwargs)
+
+
+def _probe(guard: Guard, stock: Stock, path: str, *args: object, **kwargs: object) -> object:
     guard.on_use("probe", path)
     return _read(guard, stock, path, *args, **kwargs)
 
@@ -138,55 +143,58 @@ def _list(guard: Guard, _stock: Stock, path: str) -> "_Listing":
     return _Listing([_Entry(path, entry) for entry in guard.overlay.entries(path)])
 
 
-def _change(guard: Guard, stock: Stock, path: str, *args: Any, **kwargs: Any) -> None:
+def _modify(guard: Guard, stock: Stock, path: str, *args: object, **kwargs: object) -> None:
     if not os.path.isdir(guard.overlay.to_read(path)):  # A folder's date is not worth a copy.
-        follow = kwargs.get("follow_symlinks", True)
+        follow = bool(kwargs.get("follow_symlinks", True))
         stock(guard.overlay.to_write(path, follow=follow), *args, **kwargs)
 
 
-def _create(guard: Guard, stock: Stock, path: str, *args: Any, **kwargs: Any) -> None:
+def _create(guard: Guard, stock: Stock, path: str, *args: object, **kwargs: object) -> None:
     guard.on_use("make", path)
-    stock(_new(guard, path), *args, **kwargs)
+    stock(_place_for_new(guard, path), *args, **kwargs)
 
 
-def _symlink(guard: Guard, stock: Stock, target: str, path: Any, *args: Any, **kwargs: Any) -> None:
-    stock(target, _new(guard, os.fsdecode(path)), *args, **kwargs)
+def _symlink(
+    guard: Guard, stock: Stock, target: str, path: PathArgument, *args: object, **kwargs: object
+) -> None:
+    stock(target, _place_for_new(guard, os.fsdecode(path)), *args, **kwargs)
 
 
-def _link(guard: Guard, _stock: Stock, source: str, path: Any, **_: Any) -> None:
-    """Copy, since a write through a hard link would reach the real file."""
-    shutil.copy2(guard.overlay.to_read(source), _new(guard, os.fsdecode(path)))
+def _link(guard: Guard, _stock: Stock, source: str, path: PathArgument, **_: object) -> None:
+    """Make a copy in place of a hard link, since a write through one would reach the real file."""
+    shutil.copy2(guard.overlay.to_read(source), _place_for_new(guard, os.fsdecode(path)))
 
 
-def _new(guard: Guard, path: str) -> str:
+def _place_for_new(guard: Guard, path: str) -> str:
+    """Return where to create `path`, which must not exist yet."""
     if os.path.lexists(guard.overlay.to_read(path, follow=False)):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
     return guard.overlay.to_write(path, follow=False)
 
 
-def _rename(guard: Guard, stock: Stock, source: str, path: Any, **_: Any) -> None:
+def _rename(guard: Guard, stock: Stock, source: str, path: PathArgument, **_: object) -> None:
     os.lstat(guard.overlay.to_read(source, follow=False))  # Raises if it is missing.
     old, new = (guard.overlay.to_write(os.fsdecode(p), follow=False) for p in (source, path))
     stock(old, new)
     _report_write(guard, os.fsdecode(path))
 
 
-def _remove(guard: Guard, stock: Stock, path: str, **_: Any) -> None:
+def _remove(guard: Guard, stock: Stock, path: str, **_: object) -> None:
     found = guard.overlay.to_read(path, follow=False)
-    os.lstat(found)
+    os.lstat(found)  # Raises if it is missing.
     if os.path.isdir(found) and not os.path.islink(found):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     if os.path.lexists(copy := guard.overlay.to_write(path, keep_content=False, follow=False)):
         stock(copy)
 
 
-def _remove_folder(guard: Guard, _stock: Stock, path: str, **_: Any) -> None:
+def _remove_folder(guard: Guard, _stock: Stock, path: str, **_: object) -> None:
     if guard.overlay.entries(path):
         raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
     _remove_tree(guard, shutil.rmtree, path)
 
 
-def _remove_tree(guard: Guard, stock: Stock, path: str, *args: Any, **kwargs: Any) -> None:
+def _remove_tree(guard: Guard, stock: Stock, path: str, *args: object, **kwargs: object) -> None:
     found = guard.overlay.to_read(path, follow=False)
     if os.path.isdir(found) and not os.path.islink(found):
         found = guard.overlay.to_write(path, keep_content=False)
@@ -205,7 +213,7 @@ def _report_write(guard: Guard, path: str) -> None:
         guard.on_use("write", str(real))
 
 
-def _temporary_file(_guard: Guard, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _temporary_file(_guard: Guard, stock: Stock, *args: object, **kwargs: object) -> object:
     """Keep a file that deletes itself out of the overlay, since it uses the stock `os.unlink`."""
     if kwargs.get("delete", True):
         kwargs.pop("dir", None)
@@ -213,8 +221,8 @@ def _temporary_file(_guard: Guard, stock: Stock, *args: Any, **kwargs: Any) -> A
 
 
 def _choose_temporary_folder(
-    guard: Guard, stock: Stock, prefix: Any, suffix: Any, folder: Any
-) -> Any:
+    guard: Guard, stock: Stock, prefix: object, suffix: object, folder: object
+) -> object:
     """Make temporary files in the scratch folder, where native code finds them too."""
     if folder is None:
         is_bytes = isinstance(prefix or suffix, bytes)
@@ -231,7 +239,7 @@ class _Entry:
     def __fspath__(self) -> str:
         return self.path
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._entry, name)
 
 
@@ -247,7 +255,7 @@ class _Listing:
     def __iter__(self) -> "_Listing":
         return self
 
-    def close(self, *_: Any) -> None:
+    def close(self, *_: object) -> None:
         pass
 
     __enter__, __exit__ = __iter__, close

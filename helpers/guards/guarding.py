@@ -12,13 +12,13 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from helpers.guards import commands, files, kernel, libraries, network, real_files, switch, trackers
-from helpers.guards.switch import Guard, Kind, RefusedError, Use
+from helpers.guards.switch import Guard, Kind, RefusedError, Stock, Use
 from helpers.usercode import ownership
 
 _guards: set[Guard] = set()  # Those that some code still runs under.
@@ -105,18 +105,19 @@ def explain_error(error: BaseException) -> str | None:
         )
     stack = traceback.extract_tb(error.__traceback__)
     users = [frame for frame in stack if ownership.is_users(frame.filename)]
-    file, line, code = (
-        (users[-1].filename, users[-1].lineno, users[-1].line) if users else [None] * 3
-    )
+    last = users[-1] if users else traceback.FrameSummary("", 0, "", line="")
     missing = [
         name for name in trackers.TRACKERS if type(sys.modules.get(name)) is trackers.StandIn
     ]
-    if re.search("Inert|stand-in", text) or any(f"{name}." in (code or "") for name in missing):
+    if re.search("Inert|stand-in", text) or any(
+        f"{name}." in (last.line or "") for name in missing
+    ):
         what = " or ".join(missing) or "an upload"
         advice = "Install the tracker, or turn it off" if missing else "Turn the upload off"
         return f"Batch Lab's stand-in for {what} is the likely cause. {advice} for this run."
     # The answer to a command or request is usually read on the same line, or just below it.
-    if guard and guard.last_skip_at[0] == file and 0 <= (line or 0) - guard.last_skip_at[1] <= 3:
+    file, line = guard.last_skip_at if guard and users else (None, 0)
+    if guard and file == last.filename and 0 <= (last.lineno or 0) - line <= 3:
         kind, what = guard.skipped[-1]
         return (
             f"Batch Lab's guards may be the cause: they skipped the {kind} `{what}`, so its answer "
@@ -130,6 +131,7 @@ def _multiprocessing_settings() -> dict[str, Any]:
 
 
 def _hold(guard: Guard) -> None:
+    """Count one more block, thread or job under the guard. The first turns the wrappers on."""
     with switch.lock:
         guard.users += 1
         if guard not in _guards:
@@ -139,6 +141,7 @@ def _hold(guard: Guard) -> None:
 
 
 def _release(guard: Guard) -> None:
+    """Undo one `_hold`. After the last, keep the downloads and remove the scratch folder."""
     with switch.lock:
         guard.users -= 1
         if guard.users:
@@ -155,10 +158,10 @@ def _release(guard: Guard) -> None:
 @functools.cache
 def _wrap_everything() -> None:
     files.wrap_file_operations()
-    libraries.wrap_native_libraries()
+    switch.wrap_on_import(libraries.NATIVE_FUNCTIONS)
     commands.wrap_commands()
     network.wrap_network()
-    trackers.wrap_trackers()
+    switch.wrap_on_import(trackers.TRACKER_FUNCTIONS)
     switch.wrap(threading.Thread, "start", _start_thread)
     switch.wrap(ThreadPoolExecutor, "submit", _submit)
     real_files.remove_abandoned_folders()  # A rank is ended without running its exit handlers.
@@ -179,12 +182,12 @@ _AUDIT_EVENTS = {
 }
 
 
-def _refuse_bypass(event: str, args: tuple[Any, ...]) -> None:
+def _refuse_bypass(event: str, args: tuple[object, ...]) -> None:
     if event in _AUDIT_EVENTS and (guard := switch.current()):
         _AUDIT_EVENTS[event](guard, event, args)
 
 
-def _start_thread(guard: Guard, stock: Callable[..., None], thread: threading.Thread) -> None:
+def _start_thread(guard: Guard, stock: Stock, thread: threading.Thread) -> None:
     """Keep a thread guarded until it ends, since a save in the background can outlast the block."""
     if guard is switch.process_guard or type(thread).__module__.startswith("tqdm"):
         return stock(thread)  # tqdm's monitor writes no file, and never ends.
@@ -203,12 +206,12 @@ def _start_thread(guard: Guard, stock: Callable[..., None], thread: threading.Th
 
 
 def _submit(
-    guard: Guard, stock: Callable[..., Future[Any]], pool: Any, job: Any, /, *args: Any, **kw: Any
-) -> Future[Any]:
+    guard: Guard, stock: Stock, pool: object, job: object, /, *args: object, **kwargs: object
+) -> object:
     """Guard the job, and not the pool's thread, which may serve the notebook before and after."""
     context = contextvars.copy_context()
     with switch.unguarded():
-        future = stock(pool, context.run, job, *args, **kw)
+        future = stock(pool, context.run, job, *args, **kwargs)
     _hold(guard)
     future.add_done_callback(lambda _: _release(guard))
     return future

@@ -23,7 +23,8 @@ def _system_call(number: int, *args: int | bytes) -> int:
 
 
 def has_landlock() -> bool:
-    """Version 3, of Linux 6.2, is the first that also covers truncating."""
+    """Return whether Linux can refuse all writes for us."""
+    # Landlock's version 3, of Linux 6.2, is the first that also covers truncating.
     return sys.platform == "linux" and _system_call(_CREATE_RULESET, 0, 0, _ASK_VERSION) >= 3
 
 

@@ -1,28 +1,27 @@
 """Libraries that open files from native code, where Python's `open` is never called."""
 
 import os
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 from urllib.request import url2pathname
 
 import numpy as np
-from wrapt import register_post_import_hook
 
-from helpers.guards.files import is_path, redirect
-from helpers.guards.switch import Change, Guard, unguarded, wrap
+from helpers.guards.files import PathArgument, is_path, redirect
+from helpers.guards.switch import Change, Guard, Stock, unguarded
 
-Stock = Callable[..., Any]
 _LARGEST_COPY = 2**26  # Bytes, for a file that is mapped into memory.
 
 
 def _path_at(position: int, keyword: str, mode: str) -> Change:
-    """Redirect one argument. "mode" and "shared" name the next one, which decides the mode."""
+    """Return a change that redirects the path at this position, or with this keyword.
 
-    def change(guard: Guard, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    `mode` is "r" or "w". Or it is "mode" or "shared": the name of the argument after the path,
+    which then says whether the call writes.
+    """
+
+    def change(guard: Guard, stock: Stock, /, *args: Any, **kwargs: Any) -> object:
         wanted = mode
         if mode in ("mode", "shared"):
             given = args[position + 1] if len(args) > position + 1 else kwargs.get(mode)
@@ -37,7 +36,10 @@ def _path_at(position: int, keyword: str, mode: str) -> Change:
     return change
 
 
-def _connect_sqlite(guard: Guard, stock: Stock, database: Any, *args: Any, **kwargs: Any) -> Any:
+def _connect_sqlite(
+    guard: Guard, stock: Stock, database: PathArgument, *args: object, **kwargs: object
+) -> object:
+    """Open a copy of the database, or the real one if it is only read."""
     path, options = os.fsdecode(database), {}
     if path.startswith("file:"):
         url = urlsplit(path)
@@ -57,7 +59,9 @@ def _connect_sqlite(guard: Guard, stock: Stock, database: Any, *args: Any, **kwa
         return stock(database, *args, **kwargs)
 
 
-def _open_lmdb(guard: Guard, stock: Stock, path: Any, *args: Any, **kwargs: Any) -> Any:
+def _open_lmdb(
+    guard: Guard, stock: Stock, path: PathArgument, *args: object, **kwargs: object
+) -> object:
     with unguarded():
         if kwargs.get("readonly"):  # A reader would still write to the lock file.
             return stock(
@@ -70,32 +74,32 @@ def _map_array(
     guard: Guard,
     stock: Stock,
     cls: type,
-    filename: Any,
-    dtype: Any = np.uint8,
+    filename: object,
+    dtype: object = np.uint8,
     mode: str = "r+",
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+    *args: object,
+    **kwargs: object,
+) -> object:
     """Map a large file copy-on-write. NumPy opens it for writing by default, even to read it."""
     if mode in ("r+", "readwrite") and is_path(filename):
-        found = Path(redirect(guard, filename, "r"))
+        found = Path(redirect(guard, os.fsdecode(filename), "r"))
         if not found.is_relative_to(guard.scratch) and os.path.getsize(found) > _LARGEST_COPY:
             mode = "c"
     return stock(cls, filename, dtype, mode, *args, **kwargs)
 
 
 def _open_for_numpy(
-    guard: Guard, stock: Stock, path: Any, mode: str = "r", *a: Any, **k: Any
-) -> Any:
+    guard: Guard, stock: Stock, path: PathArgument, mode: str = "r", *args: object, **kwargs: object
+) -> object:
     """Redirect `np.savetxt` and `np.loadtxt`, which keep the stock `open` in a table."""
-    return stock(path if "://" in str(path) else redirect(guard, path, mode), mode, *a, **k)
+    return stock(path if "://" in str(path) else redirect(guard, path, mode), mode, *args, **kwargs)
 
 
-def _copy_on_windows(guard: Guard, stock: Stock, source: str, path: str, *args: Any) -> Any:
+def _copy_on_windows(guard: Guard, stock: Stock, source: str, path: str, *args: object) -> object:
     return stock(redirect(guard, source, "r"), redirect(guard, path, "w"), *args)
 
 
-_NATIVE: dict[str, dict[str, Change]] = {
+NATIVE_FUNCTIONS: dict[str, dict[str, Change]] = {
     "torch": {
         "PyTorchFileWriter.__init__": _path_at(1, "", "w"),  # `torch.save`
         "PyTorchFileReader.__init__": _path_at(1, "", "r"),
@@ -130,14 +134,3 @@ _NATIVE: dict[str, dict[str, Change]] = {
         "read_table": _path_at(0, "source", "r"),
     },
 }
-
-
-def wrap_native_libraries() -> None:
-    for module, changes in _NATIVE.items():
-        register_post_import_hook(partial(_wrap_library, changes), module)
-
-
-def _wrap_library(changes: dict[str, Change], module: ModuleType) -> None:
-    for name, change in changes.items():
-        inner, _, function = name.rpartition(".")
-        wrap(getattr(module, inner, None) if inner else module, function, change)

@@ -10,10 +10,10 @@ import io
 import re
 import socket
 import ssl
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
 from types import ModuleType
 from typing import Any
 from unittest.mock import AsyncMock, MagicMock
@@ -21,10 +21,9 @@ from urllib.parse import urlsplit
 
 from wrapt import register_post_import_hook
 
-from helpers.guards.switch import Guard, RefusedError, unguarded, wrap
+from helpers.guards.switch import Guard, RefusedError, Stock, unguarded, wrap, wrap_on_import
 from helpers.guards.trackers import Inert
 
-Stock = Callable[..., Any]
 _READS = ("GET", "HEAD", "OPTIONS", "PROPFIND", "CONNECT")  # CONNECT opens a proxy's tunnel.
 # The Hub's file sizes, and logging in to Google's and Microsoft's storage.
 _READS_BY_POST = re.compile(
@@ -36,7 +35,10 @@ _in_hub_call: ContextVar[bool] = ContextVar("in_hub_call", default=False)
 
 
 class _HubCallSkipped(BaseException):
-    """Leaves a call of the Hub's client, past its retries. It could not use an empty answer."""
+    """Ends a call of the Hub's client, which could not use an empty answer.
+
+    It is no `Exception`, so that the client does not catch it and try again.
+    """
 
 
 def wrap_network() -> None:
@@ -44,18 +46,18 @@ def wrap_network() -> None:
     wrap(socket.socket, "send sendall", _send)
     wrap(ssl.SSLSocket, "send write", _send)
     wrap(ssl.SSLObject, "write", _send)  # Encrypts for asyncio.
-    hooks: dict[str, Callable[[Any], None]] = {
-        "urllib3": lambda m: wrap(m.HTTPConnectionPool, "urlopen", partial(_urllib3_request, m)),
-        "httpx": _wrap_httpx,
-        "httpx2": _wrap_httpx,
-        "aiohttp": lambda m: wrap(m.ClientSession, "_request", _aiohttp_request),
-        "botocore.client": lambda m: wrap(m.BaseClient, "_make_api_call", _call_aws),
-        "huggingface_hub.hf_api": _wrap_hub,
-        # Xet downloads from native code, past the overlay.
-        "huggingface_hub.file_download": lambda m: wrap(m, "is_xet_available", lambda *_: False),
-    }
-    for module, hook in hooks.items():
-        register_post_import_hook(hook, module)
+    wrap_on_import(
+        {
+            "urllib3": {"HTTPConnectionPool.urlopen": _urllib3_request},
+            "aiohttp": {"ClientSession._request": _aiohttp_request},
+            "botocore.client": {"BaseClient._make_api_call": _call_aws},
+            # Xet downloads from native code, past the overlay.
+            "huggingface_hub.file_download": {"is_xet_available": lambda *_: False},
+        }
+    )
+    register_post_import_hook(_wrap_httpx, "httpx")
+    register_post_import_hook(_wrap_httpx, "httpx2")
+    register_post_import_hook(_wrap_hub, "huggingface_hub.hf_api")
 
 
 def _is_read(method: str, url: str) -> bool:
@@ -79,7 +81,8 @@ def _skips(guard: Guard, method: str, url: str) -> bool:
     return True
 
 
-def _send(guard: Guard, stock: Stock, connection: Any, data: Any, *args: Any) -> Any:
+def _send(guard: Guard, stock: Stock, connection: object, data: bytes, *args: object) -> object:
+    """Refuse data that starts an HTTP request which is not a read."""
     if line := _REQUEST_LINE.match(start := bytes(memoryview(data)[:8192])):
         method, path = (part.decode("latin-1") for part in line.groups())
         host = re.search(rb"(?i)\r\nhost: *(\S+)", start)
@@ -92,7 +95,7 @@ def _send(guard: Guard, stock: Stock, connection: Any, data: Any, *args: Any) ->
 class _Nowhere:
     """A socket that drops what is sent, and answers "200 OK"."""
 
-    def makefile(self, *_: Any, **__: Any) -> io.BytesIO:
+    def makefile(self, *_: object, **__: object) -> io.BytesIO:
         return io.BytesIO(b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 2\r\n\r\n{}")
 
     def __getattr__(self, _name: str) -> Callable[..., None]:
@@ -100,8 +103,15 @@ class _Nowhere:
 
 
 def _start_request(
-    guard: Guard, stock: Stock, connection: Any, method: str, url: str, *args: Any, **kwargs: Any
+    guard: Guard,
+    stock: Stock,
+    connection: Any,
+    method: str,
+    url: str,
+    *args: object,
+    **kwargs: object,
 ) -> None:
+    """Skip a request of `http.client`, and so of `urllib`, by swapping its socket."""
     scheme = "https" if connection.default_port == 443 else "http"
     port = "" if connection.port == connection.default_port else f":{connection.port}"
     if _skips(guard, method, url if "://" in url else f"{scheme}://{connection.host}{port}{url}"):
@@ -111,25 +121,25 @@ def _start_request(
 
 
 def _urllib3_request(
-    urllib3: Any, guard: Guard, stock: Stock, pool: Any, method: str, url: str, *a: Any, **k: Any
-) -> Any:
+    guard: Guard, stock: Stock, pool: Any, method: str, url: str, *args: object, **kwargs: object
+) -> object:
     """Skip a request of `requests` before it connects, which would fail on a machine offline."""
     port = "" if pool.port in (None, 80, 443) else f":{pool.port}"
     if _skips(guard, method, url if "://" in url else f"{pool.scheme}://{pool.host}{port}{url}"):
-        preload = k.get("preload_content", True)
-        return urllib3.HTTPResponse(io.BytesIO(b"{}"), status=200, preload_content=preload)
-    return stock(pool, method, url, *a, **k)
+        response, preload = sys.modules["urllib3"].HTTPResponse, kwargs.get("preload_content", True)
+        return response(io.BytesIO(b"{}"), status=200, preload_content=preload)
+    return stock(pool, method, url, *args, **kwargs)
 
 
 def _wrap_httpx(httpx: ModuleType) -> None:
     # A read goes on unguarded: over HTTP/2, the sockets could not tell that it is one.
-    def send(guard: Guard, stock: Stock, transport: Any, request: Any) -> Any:
+    def send(guard: Guard, stock: Stock, transport: object, request: Any) -> object:
         if _skips(guard, request.method, str(request.url)):
             return httpx.Response(200, json={})
         with unguarded():
             return stock(transport, request)
 
-    async def send_async(guard: Guard, stock: Stock, transport: Any, request: Any) -> Any:
+    async def send_async(guard: Guard, stock: Stock, transport: object, request: Any) -> object:
         if _skips(guard, request.method, str(request.url)):
             return httpx.Response(200, json={})
         with unguarded():
@@ -140,8 +150,8 @@ def _wrap_httpx(httpx: ModuleType) -> None:
 
 
 async def _aiohttp_request(
-    guard: Guard, stock: Stock, session: Any, method: str, url: Any, **kwargs: Any
-) -> Any:
+    guard: Guard, stock: Stock, session: object, method: str, url: object, **kwargs: object
+) -> object:
     if not _skips(guard, method, str(url)):
         return await stock(session, method, url, **kwargs)
     response = MagicMock(status=200, ok=True, headers={}, wait_for_close=AsyncMock())
@@ -151,8 +161,8 @@ async def _aiohttp_request(
     return response
 
 
-def _call_aws(guard: Guard, stock: Stock, client: Any, operation: str, *args: Any) -> Any:
-    """Go by the operation's name, since many of AWS's reads are sent as a POST."""
+def _call_aws(guard: Guard, stock: Stock, client: Any, operation: str, *args: object) -> object:
+    """Skip a call of boto3 by its name, since many of AWS's reads are sent as a POST."""
     if operation.startswith(("Get", "Head", "List", "Describe", "Assume")):
         with unguarded():
             return stock(client, operation, *args)
@@ -167,7 +177,7 @@ def _wrap_hub(hf_api: ModuleType) -> None:
     wrap(hf_api, names, _call_hub)  # The same methods, bound to the default client.
 
 
-def _call_hub(_guard: Guard, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+def _call_hub(_guard: Guard, stock: Stock, /, *args: object, **kwargs: object) -> object:
     """Run a call of the Hub's client up to its first request that is not a read."""
     if _in_hub_call.get():
         return stock(*args, **kwargs)

@@ -28,7 +28,8 @@ class Overlay:
         self._claimed_names: set[str] = set()
 
     def to_read(self, path: str, follow: bool = True) -> str:
-        self._catch_up()
+        """Return where to read `path`: in the scratch folder if it is claimed, or else in place."""
+        self._read_new_claims()
         if self._claimed_names.isdisjoint(names_in(os.path.join(os.getcwd(), path))):
             return path  # The quick way, for a data set of a million files.
         return str(self._locate(self.resolve(path, follow)))
@@ -49,7 +50,7 @@ class Overlay:
 
     def entries(self, path: str) -> list[os.DirEntry[str]]:
         """List a folder as the script sees it."""
-        self._catch_up()
+        self._read_new_claims()
         with os.scandir(self.to_read(path)) as listing:
             entries = list(listing)
         real = self.resolve(path)
@@ -62,7 +63,7 @@ class Overlay:
 
     def resolve(self, path: str, follow: bool = True) -> Path:
         """Do what `os.path.realpath` does, counting the links that the script has made."""
-        self._catch_up()
+        self._read_new_claims()
         parts = list(self.original(Path(os.getcwd(), path)).parts)
         real, links = Path(), 0
         while parts:
@@ -104,7 +105,8 @@ class Overlay:
         elif os.path.lexists(real):
             shutil.copy2(real, self._copy_of(real), follow_symlinks=False)
 
-    def _catch_up(self) -> None:
+    def _read_new_claims(self) -> None:
+        """Take in the claims that any process has added to the journal."""
         if os.path.getsize(self._journal) == self._journal_read:
             return
         with self._journal.open("rb") as journal:
@@ -117,16 +119,19 @@ class Overlay:
 
 
 def copy_of(scratch: Path, real: Path) -> Path:
-    return Path(scratch, "files", real.anchor.encode().hex(), *real.parts[1:])  # "/" or "C:\".
+    """Return where a real path lives in the scratch folder, once it is claimed."""
+    # The anchor, "/" or "C:\", cannot be a folder's name, so it is written in hexadecimal.
+    return Path(scratch, "files", real.anchor.encode().hex(), *real.parts[1:])
 
 
 def names_in(path: str) -> list[str]:
-    """Windows takes either kind of slash, and either case. `normcase` leaves one of each."""
+    """Split a path into its names."""
+    # Windows takes either kind of slash, and either case. `normcase` leaves one of each.
     return os.path.normcase(path).split(os.path.sep)
 
 
 def _is_device(path: Path) -> bool:
-    """Such as /dev/null. /dev/shm holds ordinary files."""
+    """Return whether a path is no real file, such as /dev/null. Those in /dev/shm are real."""
     in_system = path.parts[1:2] in (("dev",), ("proc",), ("sys",))
     return (in_system and path.parts[2:3] != ("shm",)) or (
         os.name == "nt" and path.name.lower() == "nul"

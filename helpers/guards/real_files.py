@@ -84,7 +84,7 @@ def changed_files(stamps: Stamps) -> list[str]:
 
 
 def _files_in(paths: list[str]) -> Iterator[str]:
-    """Go level by level, so that a checkpoint is reached before the depths of a data set."""
+    """Yield the files level by level, so that a checkpoint comes before a data set's depths."""
     for path in paths:  # The list grows.
         if not os.path.isdir(path):
             yield path

@@ -8,17 +8,21 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal
 
+from wrapt import register_post_import_hook
+
 from helpers.guards.overlay import Overlay
 from helpers.usercode import ownership
 
+Stock = Callable[..., Any]  # A function of Python or of a library, as it was before we wrapped it.
+Change = Callable[..., object]  # Runs in its place, and gets the guard, `Stock` and the arguments.
 Kind = Literal["command", "request"]
 # "write" starts a file anew, "probe" asks whether it is there, and "make" makes a folder.
 Use = Literal["write", "read", "probe", "list", "make"]
@@ -39,6 +43,7 @@ class Guard:
         self.overlay = Overlay(self.scratch)
 
     def skip(self, kind: Kind, what: str) -> None:
+        """List a command or a request that was not run."""
         self.skipped.append((kind, what))
         if frame := ownership.users_frame(sys._getframe()):
             self.last_skip_at = frame.f_code.co_filename, frame.f_lineno
@@ -59,6 +64,7 @@ process_guard: Guard | None = None
 
 
 def current() -> Guard | None:
+    """Return the guard that the running code is under, if there is one."""
     guard = _guard.get(process_guard)
     return guard if guard and guard.users else None
 
@@ -72,24 +78,23 @@ def under(guard: Guard | None) -> Iterator[None]:
         _guard.reset(token)
 
 
-def unguarded() -> Any:
+def unguarded() -> AbstractContextManager[None]:
     """Let a block reach the real files, as the guards' own bookkeeping must."""
     return under(None)
 
 
-Change = Callable[..., Any]  # Called with the guard, the stock function and its arguments.
 _MISSING = object()
 _FUNCTIONS = (BuiltinFunctionType, FunctionType, MethodType, type)
-_targets: list[tuple[Any, str, Change]] = []
-_wrappers: dict[int, Any] = {}  # By the id of the stock function, which its wrapper keeps alive.
-_swapped: list[tuple[Any, str, Any, Any]] = []  # The owner, the name, its old value, and ours.
-_searched: set[str] = set()
+_targets: list[tuple[object, str, Change]] = []  # All that `wrap` has been asked to wrap.
+_wrappers: dict[int, Stock] = {}  # By the id of the stock function, which its wrapper keeps alive.
+_swapped: list[tuple[object, str, object, object]] = []  # Owner, name, its old value, and ours.
+_searched_modules: set[str] = set()
 _users_modules: list[str] = []
-_kept: list[tuple[object, str]] = []  # The libraries' own names for functions that we wrap.
+_library_aliases: list[tuple[object, str]] = []  # Libraries' own names for functions that we wrap.
 lock = threading.RLock()
 
 
-def wrap(owner: Any, names: str, change: Change) -> None:
+def wrap(owner: object, names: str, change: Change) -> None:
     """Under a guard, turn `owner.name(...)` into `change(guard, stock, ...)`, for each name."""
     with lock:
         for name in names.split():
@@ -99,51 +104,75 @@ def wrap(owner: Any, names: str, change: Change) -> None:
                     _wrap_now(owner, name, change)
 
 
+def wrap_on_import(libraries: Mapping[str, Mapping[str, Change]]) -> None:
+    """Wrap functions of these modules once they are imported. A name may be "Class.method"."""
+
+    def wrap_module(changes: Mapping[str, Change], module: ModuleType) -> None:
+        for dotted_name, change in changes.items():
+            *path, name = dotted_name.split(".")
+            owner: object = module
+            for part in path:
+                owner = getattr(owner, part, None)
+            if owner is not None:
+                wrap(owner, name, change)
+
+    for module_name, changes in libraries.items():
+        register_post_import_hook(functools.partial(wrap_module, changes), module_name)
+
+
 def turn_on() -> None:
     """Put the wrappers in place. Call it with `lock` held."""
     if not _swapped:
         for target in _targets:
             _wrap_now(*target)
-    # A module may have kept a stock function, as `tarfile` keeps `open`. `posix` and `_io` are
-    # among the modules, so `import` also finds what the guarded code has written.
-    # Searching thousands of modules is slow, so a library's is searched only once.
-    for module_name in sys.modules.keys() - _searched:
-        _searched.add(module_name)
-        module = sys.modules.get(module_name)
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if module_name == "__main__" or (isinstance(file, str) and ownership.is_users(file)):
-            _users_modules.append(module_name)
-        else:
-            _kept.extend(_wrapped_in(module))
-    users = [place for name in _users_modules for place in _wrapped_in(sys.modules.get(name))]
-    for owner, name in _kept + users:
-        if id(value := vars(owner).get(name)) in _wrappers:
-            _swap(owner, name, _wrappers[id(value)])
+    for module, name in _find_aliases():
+        if id(value := vars(module).get(name)) in _wrappers:
+            _swap(module, name, _wrappers[id(value)])
 
 
 def turn_off() -> None:
     """Put the stock functions back. Call it with `lock` held."""
     while _swapped:
         owner, name, old, ours = _swapped.pop()
-        if vars(owner).get(name) is ours:
-            delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
+        if vars(owner).get(name) is not ours:
+            continue  # Somebody has replaced it since.
+        if old is _MISSING:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, old)
 
 
-def _wrapped_in(module: object) -> list[tuple[object, str]]:
+def _find_aliases() -> list[tuple[object, str]]:
+    """List the names under which modules keep a stock function, as `tarfile` keeps `open`."""
+    # `posix` and `_io` are among the modules, so `import` also finds what guarded code has written.
+    # Searching thousands of modules is slow, so a library's is searched only once.
+    for name in sys.modules.keys() - _searched_modules:
+        _searched_modules.add(name)
+        module = sys.modules.get(name)
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if name == "__main__" or (isinstance(file, str) and ownership.is_users(file)):
+            _users_modules.append(name)
+        else:
+            _library_aliases.extend(_aliases_in(module))
+    users = [alias for name in _users_modules for alias in _aliases_in(sys.modules.get(name))]
+    return _library_aliases + users
+
+
+def _aliases_in(module: object) -> list[tuple[object, str]]:
     names = list(vars(module).items()) if isinstance(module, ModuleType) else []
     return [
         (module, n) for n, value in names if type(value) in _FUNCTIONS and id(value) in _wrappers
     ]
 
 
-def _wrap_now(owner: Any, name: str, change: Change) -> None:
+def _wrap_now(owner: object, name: str, change: Change) -> None:
     stock = getattr(owner, name)
     if getattr(stock, "guards", None) is change:  # An alias, imported while the wrappers were on.
         return
     if id(stock) not in _wrappers:
 
         @functools.wraps(stock, updated=())
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             guard = current()
             return change(guard, stock, *args, **kwargs) if guard else stock(*args, **kwargs)
 
@@ -156,6 +185,6 @@ def _wrap_now(owner: Any, name: str, change: Change) -> None:
     _swap(owner, name, staticmethod(ours) if is_static else ours)
 
 
-def _swap(owner: Any, name: str, value: Any) -> None:
+def _swap(owner: object, name: str, value: object) -> None:
     _swapped.append((owner, name, vars(owner).get(name, _MISSING), value))
     setattr(owner, name, value)

@@ -10,17 +10,13 @@ import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-from wrapt import register_post_import_hook
-
-from helpers.guards.switch import Guard, wrap
+from helpers.guards.switch import Change, Guard, Stock
 from helpers.usercode import ownership
 
-Stock = Callable[..., Any]
 TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "neptune_scale", "clearml", "aim"}
 TRACKERS |= {"swanlab", "trackio", "dvclive", "dagshub"}
 SWITCHES = {
@@ -34,49 +30,47 @@ SWITCHES = {
 }
 
 
-def wrap_trackers() -> None:
-    """Set the switch also where an argument of the script would override the variable."""
-
-    def disable(_guard: Guard, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        return stock(*args, **kwargs | {"mode": "disabled"})
-
-    def start_wandb(guard: Guard, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        run = disable(guard, stock, *args, **kwargs)
-        os.makedirs(run.dir, exist_ok=True)  # Scripts save there, and only a live run makes it.
-        return run
-
-    def wrap_wandb(wandb: Any) -> None:
-        wrap(wandb, "init", start_wandb)
-        wrap(wandb, "login", lambda *_, **__: True)
-        # A run that a notebook began earlier is online, and sends from a process of its own.
-        run = getattr(getattr(getattr(wandb, "sdk", None), "wandb_run", None), "Run", None)
-        wrap(run, "_log", lambda *_, **__: None)
-
-    def wrap_mlflow(utils: Any) -> None:
-        # MLflow has no switch for "off". A store in the scratch folder comes nearest.
-        wrap(utils, "_resolve_tracking_uri", _local_mlflow_store)
-
-    def disable_comet(_guard: Guard, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        return stock(*args, **kwargs | {"disabled": True})
-
-    register_post_import_hook(lambda m: wrap(m.Experiment, "__init__", disable_comet), "comet_ml")
-    register_post_import_hook(wrap_wandb, "wandb")
-    register_post_import_hook(lambda swanlab: wrap(swanlab, "init", disable), "swanlab")
-    register_post_import_hook(wrap_mlflow, "mlflow.tracking._tracking_service.utils")
+def _start_disabled(_guard: Guard, stock: Stock, /, *args: object, **kwargs: object) -> Any:
+    return stock(*args, **kwargs | {"mode": "disabled"})
 
 
-def _local_mlflow_store(guard: Guard, _stock: Stock, *_: Any, **__: Any) -> str:
+def _start_wandb(guard: Guard, stock: Stock, /, *args: object, **kwargs: object) -> object:
+    run = _start_disabled(guard, stock, *args, **kwargs)
+    os.makedirs(run.dir, exist_ok=True)  # Scripts save there, and only a live run makes it.
+    return run
+
+
+def _start_comet(_guard: Guard, stock: Stock, /, *args: object, **kwargs: object) -> object:
+    return stock(*args, **kwargs | {"disabled": True})
+
+
+def _local_mlflow_store(guard: Guard, _stock: Stock, *_: object, **__: object) -> str:
+    """Return a store in the scratch folder, since MLflow has no switch for "off"."""
     os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
     return (guard.scratch / "t" / f"mlruns-{os.getpid()}").as_uri()
+
+
+# These turn a tracker off even where an argument in the script would override its variable.
+TRACKER_FUNCTIONS: dict[str, dict[str, Change]] = {
+    "wandb": {
+        "init": _start_wandb,
+        "login": lambda *_, **__: True,
+        # A run that a notebook began earlier is online, and sends from a process of its own.
+        "sdk.wandb_run.Run._log": lambda *_, **__: None,
+    },
+    "swanlab": {"init": _start_disabled},
+    "comet_ml": {"Experiment.__init__": _start_comet},
+    "mlflow.tracking._tracking_service.utils": {"_resolve_tracking_uri": _local_mlflow_store},
+}
 
 
 class Inert(str):
     """Accepts whatever a script does with a tracker. It is a string, as a run's name would be."""
 
-    def __new__(cls, *_: Any) -> "Inert":
+    def __new__(cls, *_: object) -> "Inert":
         return super().__new__(cls, "stand-in")
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
         if name in ("connect", "connect_configuration"):  # ClearML's return their argument.
@@ -85,45 +79,47 @@ class Inert(str):
             return tempfile.gettempdir()
         return {"resumed": False, "sweep_id": None, "step": 0}.get(name, Inert())
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         is_decorating = len(args) == 1 and not kwargs and hasattr(args[0], "__code__")
         return args[0] if is_decorating else Inert()
 
-    def __getitem__(self, _key: Any) -> "Inert":
+    def __getitem__(self, _key: object) -> "Inert":
         return Inert()
 
-    def __setitem__(self, _key: Any, _value: Any) -> None:
+    def __setitem__(self, _key: object, _value: object) -> None:
         pass
 
     def __enter__(self) -> "Inert":
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         pass
 
-    def __instancecheck__(self, value: Any) -> bool:
+    def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, Inert)
 
-    def __mro_entries__(self, _bases: Any) -> tuple[type, ...]:
+    def __mro_entries__(self, _bases: object) -> tuple[type, ...]:
         return ()
 
 
-class _Config(dict[str, Any]):
+class _Config(dict[str, object]):
     """Scripts read their hyperparameters back from `wandb.config`."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in self:
             raise AttributeError(f"the config of the stand-in tracker has no {name!r}")
         return self[name]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self[name] = value
 
-    def update(self, values: Any = (), **_: Any) -> None:  # type: ignore[override]
+    def update(self, values: Any = (), **_: object) -> None:  # type: ignore[override]
         super().update(values if hasattr(values, "keys") else getattr(values, "__dict__", {}))
 
 
 class StandIn(ModuleType):
+    """The module that a script gets in place of a tracker that is not installed."""
+
     __version__ = "999.0"
 
     def __init__(self, name: str) -> None:
@@ -131,21 +127,21 @@ class StandIn(ModuleType):
         if name in ("wandb", "swanlab", "trackio"):
             self.config = _Config()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(Inert(), name)
 
-    def init(self, *_: Any, config: Any = None, **__: Any) -> Inert:
-        run: Any = Inert()
+    def init(self, *_: object, config: object = None, **__: object) -> Inert:
         if isinstance(self.config, _Config):
             self.config.update(config)
-        run.config, self.run = self.config, run
-        return run
+        self.run = Inert()
+        vars(self.run)["config"] = self.config
+        return self.run
 
 
 class MissingTrackers:
     """An import finder. Last in `sys.meta_path`, it is asked only for what is missing."""
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         package = name.partition(".")[0]
         if isinstance(sys.modules.get(package), StandIn) or (
             name in TRACKERS and _cannot_do_without(sys._getframe(1))
@@ -162,18 +158,16 @@ class MissingTrackers:
 
 def _cannot_do_without(frame: FrameType) -> bool:
     """Whether the user's own code is importing, and is not ready for an `ImportError`."""
-    frames = [
-        f for f, _ in traceback.walk_stack(frame) if "importlib._" not in f.f_code.co_filename
-    ]
-    if not ownership.is_users(frames[0].f_code.co_filename):
+    stack = (outer for outer, _ in traceback.walk_stack(frame))
+    importer, *callers = (f for f in stack if "importlib._" not in f.f_code.co_filename)
+    if not ownership.is_users(importer.f_code.co_filename):
+        return False
+    on_purpose = {"ImportError", "ModuleNotFoundError"}
+    if _caught_at(importer) & {*on_purpose, "Exception", "BaseException"}:
         return False
     # Further out, `except Exception` is more likely to be around all of `main()`.
-    on_purpose = {"ImportError", "ModuleNotFoundError"}
-    return not _caught_at(frames[0]) & {*on_purpose, "Exception", "BaseException"} and not any(
-        _caught_at(outer) & on_purpose
-        for outer in frames[1:]
-        if ownership.is_users(outer.f_code.co_filename)
-    )
+    users = (caller for caller in callers if ownership.is_users(caller.f_code.co_filename))
+    return not any(_caught_at(caller) & on_purpose for caller in users)
 
 
 def _caught_at(frame: FrameType) -> set[str]:
