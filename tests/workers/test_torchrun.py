@@ -15,7 +15,7 @@ from helpers.processes.loopback import loopback_interface
 from labs import train_ddp
 
 JOINING = """
-import os, sys, pytest, torch, torch.distributed as dist
+import atexit, os, pathlib, sys, pytest, torch, torch.distributed as dist
 from helpers import course, launch
 
 def train():
@@ -25,7 +25,12 @@ def train():
     course.train(torch.nn.parallel.DistributedDataParallel(model), share)
     return model.state_dict()
 
+def fail_if_gloo_still_runs():
+    if any("gloo" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")):
+        os._exit(3)  # On a busy machine, such a thread aborts the process as Python ends.
+
 if __name__ == "__main__":
+    atexit.register(fail_if_gloo_still_runs)
     assert launch(os.getpid)[dist.get_rank()] == os.getpid()
     with pytest.raises(ValueError, match="torchrun started 2 ranks"):
         launch(train, world_size=3)
