@@ -76,7 +76,7 @@ def medians(*runs: Callable[[], float], repeats: int = REPEATS) -> list[float]:
 def first_over_repeat() -> float:
     ensure_server().close()
     prepare()
-    server = psutil.Process(ensure_server().process.pid)
+    server = ensure_server().forks.process
     while server.cpu_percent(0.5) > 1:
         pass
     once = partial(seconds, partial(launch, work, world_size=4))

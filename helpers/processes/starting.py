@@ -35,3 +35,15 @@ def with_our_path(program: str) -> list[str]:
     # The garbage collector is off, which makes importing PyTorch quicker. The program turns it on.
     start = "import gc, os, sys; gc.disable(); sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
     return ["-u", "-c", start + program, *map(str, sys.path)]
+
+
+def take_pipes() -> tuple[int, int]:
+    """In a child: move stdin and stdout to new descriptors, for messages, and return those.
+
+    The code that runs next then reads nothing from stdin, and what it prints goes to stderr.
+    """
+    pipes = os.dup(0), os.dup(1)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    return pipes

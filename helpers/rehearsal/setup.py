@@ -38,7 +38,7 @@ from helpers.rehearsal.watchers import (
 from helpers.rehearsal.watchers.state import Training
 from helpers.usercode import launchers, ownership, scripts
 from helpers.usercode.patching import Stock
-from helpers.workers.rank import failures
+from helpers.workers import failures
 
 # These belong to the whole process. `watch` sets them.
 _training: Training = None  # type: ignore[assignment]

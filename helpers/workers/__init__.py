@@ -1,11 +1,12 @@
-"""`launch`: processes, their output, their collectives and their faults.
+"""`launch`: running a function on several ranks, with their output, collectives and faults.
 
-`caller/` runs in the kernel, `rank/` runs in each rank, and `collectives/` checks that the ranks'
-collectives fit together. The two sides talk only through the dataclasses of `messages`.
+To follow a launch, read `launcher.py`, `caller/supervisor.py` and `rank/main.py`. `caller/` runs in
+the kernel, `rank/` runs in each rank, and `collectives/` checks that the ranks' collectives fit
+together. The two sides talk only through the dataclasses of `messages`.
 
     Caller (the kernel)                           Each rank
     RankGroup ── fork it, or take a warm one ───▶ rank/main.py
-              ── Start(rank, job) ──────────────▶ takes on the caller's environment
+              ── Job, Start(rank) ──────────────▶ takes on the caller's environment
     CallerStore ◀─ StoreRequest / StoreAnswer ──▶ init_process_group
     Supervisor ◀─ Ready ───────────────────────── calls the function
                ◀─ Printed, Displayed, Progress ──   as it prints
@@ -17,6 +18,6 @@ collectives fit together. The two sides talk only through the dataclasses of `me
               ── Reset ─────────────────────────▶ rolls its state back (rank/reuse/)
               ◀─ ResetDone(problem) ───────────── is kept only if there is no problem
 
-A new message also needs a `case` in `caller/supervisor.py` or `rank/listener.py`. A new kind of
+A new message also needs a `case` in `caller/supervisor.py` or `rank/main.py`. A new kind of
 hang is a wrong program in `tests/workers/faults.py`, with the words that its error must have.
 """

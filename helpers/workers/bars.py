@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 T = TypeVar("T")
-_INTERVAL = 0.2
+_INTERVAL = 0.2  # Seconds between two updates of a bar.
 
 _bars: list["Bar"] = []  # Those on show, outermost first.
 _draw: Callable[[str], None] | None = None
@@ -69,11 +69,16 @@ def _redraw() -> None:
     draw("\n".join(bar.text for bar in _bars if bar.text))
 
 
+def kernel_display() -> Callable[..., Any] | None:
+    """Return IPython's `display` function, if this process is a notebook's kernel."""
+    ipython = sys.modules.get("IPython")  # Importing it here would slow every rank down.
+    return ipython.display.display if ipython and hasattr(ipython.get_ipython(), "kernel") else None
+
+
 def _new_display() -> Callable[[str], None]:
     """Return a function that draws the bars: in a notebook, in a terminal, or nowhere."""
-    ipython: Any = sys.modules.get("IPython")
-    if ipython and hasattr(ipython.get_ipython(), "kernel"):
-        handle = ipython.display.display({"text/plain": ""}, raw=True, display_id=True)
+    if display := kernel_display():
+        handle = display({"text/plain": ""}, raw=True, display_id=True)
         return lambda text: handle.update({"text/plain": text}, raw=True)
     if sys.stderr.isatty():
         return lambda text: print(

@@ -84,7 +84,7 @@ class Holdings:
         only = call.arguments.get("root_rank", call.arguments.get("src"))
         sources = tuple(members if only is None else [members[only]])
         outputs = call.arguments.get("output_tensors", call.arguments.get("output_tensor"))
-        outputs = call.tensors if outputs is None else operators._flatten(outputs)
+        outputs = call.tensors if outputs is None else operators.flatten(outputs)
         sent = torch.cat([tensor.detach().flatten() for tensor in call.tensors])
         self.calls.append(Call(call.name, sent, outputs, sources))
         self._not_drawn.append(self.calls[-1])
@@ -94,12 +94,8 @@ class Holdings:
 def record_holdings() -> Iterator[Holdings]:
     """In a rank, record the block's collectives, and the moments that it marks with `note`."""
     holdings = Holdings()
-    operators.intercept()
-    operators.listeners.append(holdings._record)
-    try:
+    with operators.listening(holdings._record):
         yield holdings
-    finally:
-        operators.listeners.remove(holdings._record)
 
 
 def training_state(

@@ -32,7 +32,7 @@ _running_in_job = threading.Lock()
 
 def launch(
     fn: Callable[..., T],
-    *args: Any,
+    *args: object,
     world_size: int | None = None,
     backend: str = "gloo",
     timeout: float | None = None,
@@ -103,7 +103,7 @@ def _check_arguments(fn: object, world_size: int | None, timeout: float | None) 
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
 
 
-def _job(fn: Callable[..., Any], args: tuple[Any, ...], world_size: int, backend: str) -> Job:
+def _job(fn: Callable[..., object], args: tuple[object, ...], world_size: int, backend: str) -> Job:
     """Collect the call, and all that a rank inherits from this process."""
     backend = choose_backend(backend, world_size)
     return Job(
@@ -134,7 +134,7 @@ def _run(job: Job, timeout: float | None) -> list[bytes]:
             reusable = supervisor.reusable_ranks()
             return results
         except WorkerError:
-            if supervisor.has_begun or not warm_pool.uses_warm_ranks(job):
+            if supervisor.has_begun or not group.pool:
                 raise
             # The user's function has not started, and reuse is only a speed-up. Try without it.
             warm_pool.turn_reuse_off()

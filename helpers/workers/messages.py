@@ -9,8 +9,8 @@ from helpers.workers.logs import LoggerSettings
 Stream = Literal["stdout", "stderr", "raw"]  # "raw" is what C code and child processes print.
 StoreAction = Literal["set", "get", "add", "check", "delete"]
 
-# A warm rank's pipes stay open, so it ends a launch's raw output with this unused character.
-END_OF_RAW_OUTPUT = "\U0010fffd"
+
+# From the caller to a rank.
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,17 @@ class Job:
         return os.path.join(self.scratch, f"crash-{rank}.txt")
 
 
-# From the caller to a rank.
-
-
 @dataclass(frozen=True)
 class Start:
+    """Follows the `Job`, which may be large, and so is pickled only once for all ranks."""
+
     rank: int
-    job: Job
 
 
 @dataclass(frozen=True)
 class StoreAnswer:
     request_id: int
-    value: Any
+    value: bytes | int | None
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Reset:
     """Every rank has returned. Asks a warm rank to get ready for another launch."""
 
 
-ToRank = Start | StoreAnswer | AskStatus | Reset
+ToRank = Job | Start | StoreAnswer | AskStatus | Reset
 
 
 # From a rank to the caller.
@@ -81,7 +79,7 @@ class Printed:
 class Displayed:
     """What `display()` or `plt.show()` shows, by MIME type."""
 
-    data: dict[str, Any]
+    data: dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -101,7 +99,7 @@ class StoreRequest:
     request_id: int
     action: StoreAction
     key: str
-    value: Any
+    value: Any  # Bytes for "set", a number for "add", and otherwise None.
     activity: str  # What the rank is doing, for the report if the key never comes.
     where: str
 
@@ -118,8 +116,8 @@ class Call:
     stack: tuple[tuple[str, int], ...] = ()  # File and line of the user's frames, innermost first.
     peer: int | None = None  # For send and recv. None in a recv from any rank.
     tag: int = 0
-    sends: tuple[int, ...] = ()  # For all_to_all: how many elements go to each member,
-    receives: tuple[int, ...] = ()  # and how many are expected from each.
+    sends: tuple[int, ...] = ()  # For all_to_all: how many elements go to each member.
+    receives: tuple[int, ...] = ()  # For all_to_all: how many are expected from each member.
     by_ddp: bool = False  # DDP or SyncBatchNorm issued it, so the user's line does not name it.
     in_backward: bool = False
     backward_passes: int = 0  # How many this rank has begun since its previous call.

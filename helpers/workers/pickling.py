@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 import cloudpickle
 import torch
@@ -21,13 +20,14 @@ from torch.utils.hooks import RemovableHandle
 from helpers.usercode import ownership
 
 
-def _is_slice(obj: Any) -> bool:
+def _is_slice(obj: torch.Tensor) -> bool:
+    """Return whether a plain tensor uses only a part of its storage."""
     if type(obj) is not torch.Tensor or obj.layout != torch.strided or obj.is_nested:
         return False
     return obj.untyped_storage().nbytes() > obj.nbytes
 
 
-def _recordable_outputs() -> dict[str, Any]:
+def _recordable_outputs() -> dict[str, object]:
     """Return transformers' table of the outputs that each model class can record."""
     # transformers fills this table as it builds a model. Without it, `hidden_states` is None.
     return getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", {})
@@ -40,22 +40,22 @@ class _WithGlobalState:
     transformers' table of outputs.
     """
 
-    def __init__(self, value: Any, outputs: dict[str, Any]) -> None:
+    def __init__(self, value: object, outputs: dict[str, object]) -> None:
         self.value, self.outputs = value, outputs
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         # In this order: `outputs` is filled while `value` is pickled.
         return _unwrap, (self.value, self.outputs, RemovableHandle.next_id)
 
 
-def _unwrap(value: Any, outputs: dict[str, Any], next_hook_id: int) -> Any:
+def _unwrap(value: object, outputs: dict[str, object], next_hook_id: int) -> object:
     # A module keeps its hooks by number, so a new hook with an old number would replace one.
     RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook_id)
     _recordable_outputs().update(outputs)
     return value
 
 
-def _library_global(module: str, name: str) -> Any:
+def _library_global(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
 
 
@@ -64,7 +64,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.outputs: dict[str, Any] = {}
+        self.outputs: dict[str, object] = {}
         self._library_globals: dict[int, tuple[str, str]] = {}
 
     def _note_library_globals(self, function: FunctionType) -> None:
@@ -79,7 +79,7 @@ class _Pickler(cloudpickle.Pickler):
                 if not callable(known[name]) and not isinstance(known[name], ModuleType):
                     self._library_globals[id(known[name])] = known["__name__"], name
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if place := self._library_globals.get(id(obj)):
             return _library_global, place
         if isinstance(obj, FunctionType):
@@ -88,7 +88,8 @@ class _Pickler(cloudpickle.Pickler):
             self.outputs[key] = _recordable_outputs()[key]
         if isinstance(obj, CodeType):  # cloudpickle would erase the file name that errors quote.
             return marshal.loads, (marshal.dumps(obj),)
-        if _is_slice(obj):  # Each slice of a data set would otherwise carry the whole of it.
+        if isinstance(obj, torch.Tensor) and _is_slice(obj):
+            # Each slice of a data set would otherwise carry the whole of it.
             return obj.detach().clone().requires_grad_(obj.requires_grad).__reduce_ex__(self.proto)
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
             return importlib.import_module, (obj.__name__,)  # Such as `torch.backends.cudnn`.
@@ -102,7 +103,7 @@ class _Pickler(cloudpickle.Pickler):
 class _ResultPickler(_Pickler):
     """Pickles a rank's result, and moves its tensors to the CPU."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if isinstance(obj, DistributedDataParallel):
             raise TypeError("a DDP wrapper cannot leave its process group; return its `.module`")
         if isinstance(obj, torch.Tensor) and obj.is_cuda:
@@ -112,13 +113,13 @@ class _ResultPickler(_Pickler):
         return super().reducer_override(obj)
 
 
-def _dumps(value: Any, kind: type[_Pickler] = _Pickler) -> bytes:
+def _dumps(value: object, kind: type[_Pickler] = _Pickler) -> bytes:
     pickler = kind(buffer := io.BytesIO())
     pickler.dump(_WithGlobalState(value, pickler.outputs))
     return buffer.getvalue()
 
 
-def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+def pack_call(fn: Callable[..., object], args: tuple[object, ...]) -> bytes:
     """Pickle a call, or say which part of it cannot be sent."""
     try:
         return _dumps((fn, args))
@@ -130,7 +131,7 @@ def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
         ) from None
 
 
-def _parts(fn: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+def _parts(fn: Callable[..., object], args: tuple[object, ...]) -> Iterator[tuple[str, object]]:
     """Yield each argument and each variable that `fn` uses, with words that name it."""
     for position, argument in enumerate(args, 1):
         yield f"argument {position} (a {type(argument).__name__})", argument
@@ -140,7 +141,7 @@ def _parts(fn: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[tuple[str,
             yield f"`{name}`, which {fn.__name__} uses,", value
 
 
-def _can_send(value: Any) -> bool:
+def _can_send(value: object) -> bool:
     try:
         _dumps(value)
     except Exception:
@@ -148,7 +149,7 @@ def _can_send(value: Any) -> bool:
     return True
 
 
-def pack_result(value: Any) -> bytes:
+def pack_result(value: object) -> bytes:
     """Pickle what a rank returned, with its tensors on the CPU."""
     try:
         return _dumps(value, _ResultPickler)
@@ -162,7 +163,7 @@ def pack_result(value: Any) -> bytes:
 def send_cell_classes_by_value() -> None:
     """Let DataLoader workers exchange classes from cells, which no process can import."""
 
-    def reducer_override(_pickler: ForkingPickler, obj: Any) -> Any:
+    def reducer_override(_pickler: ForkingPickler, obj: object) -> object:
         if isinstance(obj, type | FunctionType):
             home = None if obj.__module__ == "__main__" else sys.modules.get(obj.__module__)
             if getattr(home, obj.__qualname__, None) is not obj:
@@ -172,6 +173,6 @@ def send_cell_classes_by_value() -> None:
     ForkingPickler.reducer_override = reducer_override  # type: ignore[assignment, method-assign]
 
 
-def _load_by_value(data: bytes) -> Any:
+def _load_by_value(data: bytes) -> object:
     send_cell_classes_by_value()  # A spawned DataLoader worker has to send its samples back.
     return cloudpickle.loads(data)

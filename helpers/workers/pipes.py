@@ -1,6 +1,7 @@
 """How a message crosses a pipe: its length, and then its pickle."""
 
 import contextlib
+import io
 import pickle
 import struct
 import threading
@@ -10,6 +11,8 @@ from typing import IO, Any
 from helpers.workers.messages import ToCaller, ToRank
 
 _LENGTH = struct.Struct("<Q")
+# A warm rank's pipes stay open, so it ends a launch's raw output with this unused character.
+END_OF_RAW_OUTPUT = "\U0010fffd"
 
 
 def encode(message: ToCaller | ToRank) -> bytes:
@@ -17,7 +20,7 @@ def encode(message: ToCaller | ToRank) -> bytes:
     return _LENGTH.pack(len(data)) + data
 
 
-def read_batches(pipe: Any) -> Iterator[list[Any]]:
+def read_batches(pipe: io.BufferedIOBase) -> Iterator[list[Any]]:
     """Yield the messages that have arrived on a buffered pipe, until the other side has gone."""
     data = bytearray()
     while chunk := pipe.read1(1 << 16):

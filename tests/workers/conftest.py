@@ -20,8 +20,8 @@ def method(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(autouse=True, scope="module")
-def no_warm_ranks_for_other_files():
+@pytest.fixture(autouse=True, scope="package")
+def no_warm_ranks_for_other_folders():
     yield
     pool.close()
 

@@ -36,16 +36,23 @@ def test_a_fault_is_named(name):
     assert launch(dist.get_rank) == [0, 1]
 
 
-# The caller diagnoses a fault from messages, however the ranks were started. So warm ranks need
-# only one fault for each way in which a launch ends.
-ONE_OF_EACH_KIND = {(fault.error, fault.cause): name for name, fault in FAULTS.items()}
+# The caller diagnoses a fault from messages, however the ranks were started. What differs in a warm
+# rank is that a reset has removed our watchers, and the next launch has put them back. So there is
+# one fault for each watcher: of crashes, of new groups, of requests and waits, and of backward().
+FOR_EACH_WATCHER = (
+    "crashes",
+    "each_half_creates_only_its_own_group",
+    "drops_an_isend_and_goes_on",
+    "takes_a_branch_of_the_model_in_the_last_step",
+)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND.values())
+@pytest.mark.parametrize("name", FOR_EACH_WATCHER)
 def test_a_fault_is_named_in_a_warm_rank(name, monkeypatch):
     monkeypatch.setenv(START_METHOD, "spawn")
-    assert launch(dist.get_rank) == [0, 1]
+    used = [psutil.Process(pid) for pid in launch(os.getpid)]
     check_fault(name)
+    assert all(map(has_ended, used))  # No rank of a failed launch is used again.
 
 
 @pytest.mark.skipif(start_method("gloo") != "fork", reason="only Linux has the fork server")
@@ -89,7 +96,7 @@ def test_a_wait_that_only_a_running_thread_could_end_is_pointed_out(monkeypatch,
         raise KeyboardInterrupt
 
     notices = []
-    monkeypatch.setattr("helpers.workers.collectives.deadlock.ROUNDS_BEFORE_NOTICE", 2)
+    monkeypatch.setattr("helpers.workers.collectives.checker.ROUNDS_BEFORE_NOTICE", 2)
     monkeypatch.setattr("helpers.workers.caller.supervisor._show_notice", interrupt)
     with pytest.raises(KeyboardInterrupt):
         launch(work, timeout=120)

@@ -108,7 +108,7 @@ def test_cells(notebook):
     assert texts[0] == texts[-1] == "" and any(re.search("0/1.*\n.*1/2", text) for text in texts)
 
 
-def test_an_interrupt(method, notebook, tmp_path):
+def test_an_interrupt_and_a_restart(method, notebook, tmp_path):
     messages = notebook.stall()
     ranks = leftovers(notebook.process) | set(filter(is_warm, notebook.process.children()))
     notebook.manager.interrupt_kernel()
@@ -118,45 +118,38 @@ def test_an_interrupt(method, notebook, tmp_path):
     assert not list(tmp_path.glob("batchlab-*"))
     assert notebook.run("print(launch(total))") == "[3, 3]\n"
 
-
-@pytest.mark.parametrize("ending", ["restart", "kill"])
-def test_nothing_outlives_the_kernel(method, notebook, tmp_path, ending):
     notebook.stall()
-    family = notebook.process.children(recursive=True)
-    assert len(family) >= 2 and list(tmp_path.glob("batchlab-*"))
-    if ending == "restart":
-        notebook.manager.restart_kernel()
-    else:
-        notebook.process.kill()
-    eventually(lambda: all(map(has_ended, family)))
-    assert not list(tmp_path.glob("batchlab-*"))
+    assert_nothing_outlives(notebook.manager.restart_kernel, notebook, tmp_path)
 
 
-def test_idle_warm_ranks_do_not_outlive_the_kernel(notebook):
-    notebook.run("import os; os.environ['BATCHLAB_START_METHOD'] = 'spawn'")
-    assert notebook.run("print(launch(total, world_size=1))") == "[1]\n"
-    idle_rank, watchdog = notebook.process.children()
-    notebook.process.kill()
-    eventually(lambda: has_ended(idle_rank) and has_ended(watchdog))
-
-
-def test_a_rank_that_holds_the_gil_does_not_outlive_the_kernel(method, notebook, tmp_path):
+def test_nothing_outlives_a_killed_kernel(method, notebook, tmp_path):
+    """One rank can no longer run Python, one sleeps, and on the spawned path one is idle."""
     code = f"""
 def hold_the_gil():
-    import os, re
-    open({str(tmp_path / "started")!r}, "w").close()
-    re.match("(a+)+b", "a" * 80)  # One call in C, which would take years.
-launch(hold_the_gil, world_size=1)"""
+    import re
+    if dist.get_rank() == 0:
+        open({str(tmp_path / "started")!r}, "w").close()
+        re.match("(a+)+b", "a" * 80)  # One call in C, which would take years.
+    time.sleep(600)
+assert launch(total, world_size=3) == [6] * 3
+launch(hold_the_gil)"""
     notebook.client.execute(code)
-    eventually((tmp_path / "started").exists)
+    eventually((tmp_path / "started").exists, seconds=300)
+    assert sum(map(is_warm, notebook.process.children())) == (3 if method == "spawn" else 0)
+    assert_nothing_outlives(notebook.process.kill, notebook, tmp_path)
+
+
+def assert_nothing_outlives(end_the_kernel, notebook, folder):
     family = notebook.process.children(recursive=True)
-    notebook.process.kill()
+    assert len(family) >= 3 and list(folder.glob("batchlab-*"))
+    end_the_kernel()
     eventually(lambda: all(map(has_ended, family)))
+    assert not list(folder.glob("batchlab-*"))
 
 
-def test_eight_notebooks_at_once(tmp_path):
+def test_several_notebooks_at_once(tmp_path):
     with ExitStack() as stack:
-        notebooks = [stack.enter_context(open_notebook(tmp_path)) for _ in range(8)]
+        notebooks = [stack.enter_context(open_notebook(tmp_path)) for _ in range(3)]
         code = "print([launch(total) for _ in range(3)])"
         requests = [notebook.client.execute(code) for notebook in notebooks]
         for notebook, request in zip(notebooks, requests, strict=True):

@@ -225,7 +225,7 @@ def test_200_launches_leak_nothing():
         for _ in range(launches):
             assert launch(dist.get_rank) == [0, 1]
         gc.collect()
-        both = psutil.Process(), psutil.Process(forked.ensure_server().process.pid)
+        both = psutil.Process(), psutil.Process(forked.ensure_server().forks.process.pid)
         return np.array([(p.num_fds(), p.num_threads(), p.memory_info().rss) for p in both])
 
     before = usage(20)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 
 from helpers.processes.loopback import loopback_interface
-from helpers.workers.caller.exits import describe_exit
+from helpers.workers.failures import describe_exit
 
 
 def test_a_crash_on_windows_is_named(tmp_path):

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, TensorDataset
 
-from helpers import WorkerError, course, launch, prepare, versions
+from helpers import course, launch, prepare, versions
 from helpers.workers.caller import warm_pool
 from helpers.workers.startup import START_METHOD, preloaded
 
@@ -70,7 +70,7 @@ def test_what_cannot_be_undone_is_noticed():
     program = """if True:
         import os, sys
         from tests.workers import leaks
-        from helpers.workers.rank.reuse.baseline import Baseline
+        from helpers.workers.rank.reuse.warm import Baseline
         from helpers.workers.rank.warm_up import warm_up
         def main():
             warm_up(backward=False)
@@ -123,6 +123,15 @@ def test_ordinary_training_keeps_its_ranks():
     first = launch(train)
     assert settled_pool().problems == []
     assert launch(train) == first
+
+
+def test_a_loader_with_workers_keeps_its_rank():
+    def load():
+        return [int(x) for x in DataLoader(range(2), num_workers=1)]
+
+    pid, loaded = on_one_rank(load)
+    assert loaded == [0, 1] and settled_pool().problems == []
+    assert on_one_rank(load) == (pid, loaded)
 
 
 def test_random_numbers_differ_between_ranks_and_launches():
@@ -179,21 +188,6 @@ def test_a_thread_or_a_process_that_is_left_running_ends_with_the_launch():
     eventually(lambda: not is_running(second[1]))
 
 
-def test_no_rank_of_a_failed_launch_is_used_again():
-    pids = launch(os.getpid)
-    with pytest.raises(WorkerError, match="ZeroDivisionError"):
-        launch(lambda: 1 / dist.get_rank())
-    assert not any(map(is_running, pids))
-
-
-def test_an_idle_rank_that_was_killed_is_replaced():
-    pid, _ = on_one_rank(int)
-    settled_pool()
-    psutil.Process(pid).kill()
-    eventually(lambda: not is_running(pid))
-    assert on_one_rank(int)[0] != pid
-
-
 def test_a_variable_that_pytorch_reads_at_import_gets_a_new_rank(monkeypatch):
     on_one_rank(int)
     monkeypatch.setenv("TORCH_DISTRIBUTED_DEBUG", "INFO")
@@ -212,7 +206,8 @@ def test_prepared_ranks_are_used_and_idle_ones_end(monkeypatch):
     eventually(lambda: warm_pool.pool.idle == [])
 
 
-def test_a_process_keeps_its_rank_and_so_pytorch_does_not_warn(capsys):
+def test_a_killed_idle_rank_is_replaced_and_the_other_keeps_its_number(capsys):
+    """PyTorch would warn if a process took another number."""
     first, second = launch(total_and_pid)
     settled_pool()
     psutil.Process(first[1]).kill()

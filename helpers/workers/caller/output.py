@@ -2,8 +2,8 @@
 
 import sys
 from collections import deque
-from typing import Any
 
+from helpers.workers.bars import kernel_display
 from helpers.workers.messages import Displayed, Printed, Stream
 
 HEAD, TAIL = 500, 20  # Lines shown from the start and from the end of each rank's output.
@@ -11,11 +11,11 @@ WIDTH = 10_000
 _BANNER = "[Gloo] Rank "  # Some versions of gloo print this line for each new group.
 
 
-class _RankOutput:
-    """One rank's lines. The first HEAD of them are shown at once if `live`, or else kept."""
+class RankOutput:
+    """One rank's lines. Rank 0's first HEAD lines are shown at once, and all others by `close`."""
 
-    def __init__(self, rank: int, live: bool) -> None:
-        self.rank, self.live = rank, live
+    def __init__(self, rank: int) -> None:
+        self.rank, self.live = rank, rank == 0
         self.unfinished: dict[Stream, str] = {}
         self.count = 0
         self.head: list[Printed | Displayed] = []
@@ -68,25 +68,10 @@ class _RankOutput:
         if self.live:
             target.flush()
 
-    def _display(self, data: dict[str, Any]) -> None:
-        ipython: Any = sys.modules.get("IPython")
-        if set(data) != {"text/plain"} and ipython and hasattr(ipython.get_ipython(), "kernel"):
+    def _display(self, data: dict[str, object]) -> None:
+        if set(data) != {"text/plain"} and (display := kernel_display()):
             self._show(Printed("stdout", ""))
-            ipython.display.display(data, raw=True)
+            display(data, raw=True)
         else:
-            for line in data.get("text/plain", "").splitlines():
+            for line in str(data.get("text/plain", "")).splitlines():
                 self._show(Printed("stdout", line))
-
-
-class OrderedOutput:
-    """Shows the ranks' output: rank 0's at once, and the others' at the end, in rank order."""
-
-    def __init__(self, world_size: int) -> None:
-        self._outputs = [_RankOutput(rank, live=rank == 0) for rank in range(world_size)]
-
-    def write(self, rank: int, message: Printed | Displayed) -> None:
-        self._outputs[rank].write(message)
-
-    def close(self) -> None:
-        for output in self._outputs:
-            output.close()

@@ -5,13 +5,13 @@ import time
 
 from helpers.workers import messages
 from helpers.workers.bars import Bar
-from helpers.workers.caller.exits import describe_exit
 from helpers.workers.caller.group import RankGroup
-from helpers.workers.caller.output import OrderedOutput
-from helpers.workers.caller.store import CallerStore
+from helpers.workers.caller.output import RankOutput
 from helpers.workers.collectives import reports
 from helpers.workers.collectives.checker import CollectiveChecker
 from helpers.workers.errors import WorkerError
+from helpers.workers.failures import describe_exit
+from helpers.workers.store import CallerStore
 
 GRACE = 2.0  # Seconds for which an error that is already certain waits for a fuller explanation.
 _TIMEOUT_ADVICE = "Raise `timeout` if the work is only slow; otherwise look at the lines above."
@@ -27,15 +27,14 @@ class Supervisor:
     def __init__(self, group: RankGroup, timeout: float | None) -> None:
         self.group, self.timeout = group, timeout
         self.ranks = range(group.job.world_size)
-        self.output = OrderedOutput(len(self.ranks))
+        self.outputs = [RankOutput(rank) for rank in self.ranks]
         self.bar = Bar()
         self.store = CallerStore(group.send)
         self.checker = CollectiveChecker(
             len(self.ranks), self._ask_status, self.store.waiting, _show_notice
         )
-        self.results: dict[int, bytes] = {}
+        self.results: dict[int, messages.Returned] = {}
         self.failures: dict[int, messages.Failed] = {}
-        self._offered_reuse: set[int] = set()
         self._disconnected_at: dict[int, float] = {}
         self._ready_at: float | None = None
         self._first_fault_at: float | None = None
@@ -46,13 +45,13 @@ class Supervisor:
             while True:
                 for rank, message in self.group.receive(0.1):
                     self._handle(rank, message)
-                self.group.processes.check()
+                self.group.check_server()
                 self._record_deaths()
                 self._raise_first_fault()
                 if self._first_fault_at is not None:
                     continue
                 if len(self.results) == len(self.ranks):
-                    return [self.results[rank] for rank in self.ranks]
+                    return [self.results[rank].result for rank in self.ranks]
                 self._check_timeout()
                 if self.group.job.watch and self._ready_at and (error := self.checker.deadlock()):
                     raise error
@@ -72,21 +71,23 @@ class Supervisor:
 
         If a collective is still open, there are none, because it would block their reset.
         """
-        return set() if self.checker.waits() else self._offered_reuse
+        offered = {rank for rank, returned in self.results.items() if returned.reusable}
+        return set() if self.checker.waits() else offered
 
     def close(self) -> None:
         """Show what the stopped ranks had still printed."""
         for rank, message in self.group.receive(0):
             if isinstance(message, messages.Printed | messages.Displayed):
-                self.output.write(rank, message)
+                self.outputs[rank].write(message)
         self.bar.close()
-        self.output.close()
+        for output in self.outputs:
+            output.close()
 
     def _handle(self, rank: int, message: messages.ToCaller) -> None:
         self.checker.add(rank, message)
         match message:
             case messages.Printed() | messages.Displayed():
-                self.output.write(rank, message)
+                self.outputs[rank].write(message)
             case messages.StoreRequest():
                 self.store.handle(rank, message)
             case messages.Progress():
@@ -96,9 +97,7 @@ class Supervisor:
             case messages.Ready():
                 self._ready_at = self._ready_at or time.monotonic()
             case messages.Returned():
-                self.results[rank] = message.result
-                if message.reusable:
-                    self._offered_reuse.add(rank)
+                self.results[rank] = message
             case messages.Failed():
                 self.failures[rank] = message
             case messages.Disconnected():
@@ -110,7 +109,7 @@ class Supervisor:
     def _record_deaths(self) -> None:
         """Record a failure for each rank whose pipe closed before it sent a result."""
         for rank in self._disconnected_at.keys() - self.results.keys() - self.failures.keys():
-            code, when = self.group.processes.exit_code(rank), self._disconnected_at[rank]
+            code, when = self.group.exit_code(rank), self._disconnected_at[rank]
             if code is not None or time.monotonic() > when + GRACE:
                 log, last = self.group.job.crash_log(rank), self.checker.calls.last_call.get(rank)
                 self.failures[rank] = describe_exit(code, log, last, when)
@@ -157,7 +156,7 @@ class Supervisor:
         self.group.send(rank, messages.AskStatus())
 
     def _current_lines(self) -> str:
-        """Ask each rank for its current line."""
+        """Ask each rank for its current line, and return the answers as a table."""
         if self._ready_at is None:
             return "  The ranks were still starting."
         for rank in self._running():

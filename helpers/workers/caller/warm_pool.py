@@ -7,10 +7,8 @@ import threading
 import time
 
 from helpers import versions
-from helpers.workers import startup
-from helpers.workers.caller.process import RankProcess, stop_all
-from helpers.workers.messages import Job
-from helpers.workers.startup import startup_environment
+from helpers.workers.caller.process import SpawnedRank, stop_all
+from helpers.workers.startup import preloaded_modules, startup_environment
 
 IDLE_SECONDS = 180.0
 MOST_IDLE = 8
@@ -26,12 +24,6 @@ def reuse_is_on() -> bool:
     return wanted and not WarmPool.broken and not versions.untested()
 
 
-def uses_warm_ranks(job: Job) -> bool:
-    """Return whether this launch takes its ranks from the pool."""
-    # An nccl rank has touched CUDA, which cannot be undone.
-    return job.start_method == "spawn" and job.backend == "gloo" and reuse_is_on()
-
-
 def turn_reuse_off() -> None:
     """Stop the idle ranks, and turn reuse off for the rest of this process."""
     WarmPool.broken = True
@@ -44,33 +36,33 @@ class WarmPool:
 
     One thread, the keeper, looks after the idle ranks. Any other use of them stops it first.
 
-    A process keeps its rank's number for life. PyTorch's flight recorder counts on that.
+    A process keeps its rank's number for life, or PyTorch's flight recorder would warn.
     """
 
     broken = False  # A warm rank has died while it started, so no more are tried.
 
     def __init__(self) -> None:
-        self.idle: list[RankProcess] = []
+        self.idle: list[SpawnedRank] = []
         self.problems: list[str] = []  # Why ranks of the latest launch could not be reset.
         self.libraries: tuple[str, ...] = ()  # What its ranks preload.
         self._keeper: threading.Thread | None = None
         self._stop_asked = threading.Event()
         self._owner = os.getpid()
 
-    def take(self, count: int) -> list[RankProcess]:
+    def take(self, count: int) -> list[SpawnedRank]:
         """Hand out the ranks from 0 up to `count`. Some may still be starting."""
         self._stop_keeper()
-        self.libraries = tuple(sorted({*self.libraries, *startup.preloaded_modules.get()}))
+        self.libraries = tuple(sorted({*self.libraries, *preloaded_modules.get()}))
         needed = startup_environment(), self.libraries
         alive = [process for process in self.idle if process.is_alive()]
-        self._keep_only([p for p in alive if (p.settings, p.libraries) == needed])
+        self._keep_only([p for p in alive if p.started_with == needed])
         self._start_missing(count)
         taken = sorted((p for p in self.idle if p.rank < count), key=lambda process: process.rank)
         self.idle = [process for process in self.idle if process.rank >= count]
         self._start_keeper([], wanted=0)
         return taken
 
-    def give_back(self, resetting: list[RankProcess], wanted: int) -> None:
+    def give_back(self, resetting: list[SpawnedRank], wanted: int) -> None:
         """Keep those that reset cleanly, and start new ones until there are `wanted`."""
         self._stop_keeper()
         self.problems = []
@@ -90,7 +82,7 @@ class WarmPool:
         self._stop_keeper()
         self._keep_only([])
 
-    def _start_keeper(self, resetting: list[RankProcess], wanted: int) -> None:
+    def _start_keeper(self, resetting: list[SpawnedRank], wanted: int) -> None:
         self._stop_asked.clear()
         self._keeper = threading.Thread(
             target=self._run_keeper, args=(resetting, wanted), name="warm-ranks", daemon=True
@@ -107,15 +99,15 @@ class WarmPool:
             self._keeper.join()
             self._keeper = None
 
-    def _keep_only(self, kept: list[RankProcess]) -> None:
+    def _keep_only(self, kept: list[SpawnedRank]) -> None:
         stop_all([process for process in self.idle if process not in kept])
         self.idle = kept
 
     def _start_missing(self, count: int) -> None:
         for rank in sorted(set(range(count)) - {process.rank for process in self.idle}):
-            self.idle.append(RankProcess(rank, warm=True, libraries=self.libraries))
+            self.idle.append(SpawnedRank(rank, warm=True, libraries=self.libraries))
 
-    def _run_keeper(self, resetting: list[RankProcess], wanted: int) -> None:
+    def _run_keeper(self, resetting: list[SpawnedRank], wanted: int) -> None:
         self._await_resets(resetting)
         self._start_missing(min(wanted, MOST_IDLE) if reuse_is_on() else 0)
         while self.idle:
@@ -124,11 +116,11 @@ class WarmPool:
                 return
             self._keep_only([process for process in self.idle if process.idle_since > oldest])
 
-    def _await_resets(self, resetting: list[RankProcess]) -> None:
+    def _await_resets(self, resetting: list[SpawnedRank]) -> None:
         deadline = time.monotonic() + _RESET_SECONDS
         clean = []
         for process in resetting:
-            if problem := process.connection.reset_problem(deadline):
+            if problem := process.reset_problem(deadline):
                 _log.debug("A warm rank is replaced: %s.", problem)
                 self.problems.append(problem)
             else:
@@ -143,4 +135,4 @@ pool, _preloading_pool = WarmPool(), WarmPool()
 
 def current_pool() -> WarmPool:
     """Return the pool for this launch. Ranks that preload libraries have one of their own."""
-    return _preloading_pool if startup.preloaded_modules.get() else pool
+    return _preloading_pool if preloaded_modules.get() else pool

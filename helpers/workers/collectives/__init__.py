@@ -1,8 +1,8 @@
 """Checking collectives.
 
 In a rank, `operators` sees each one, `announcing` tells the caller of it, and `waits` says whether
-the rank is blocked. In the caller, `matching` compares the announcements, `deadlock` decides that
-no rank can go on, and `reports` and `advice` explain. `checker` puts those four together.
+the rank is blocked. In the caller, `checker` finds mismatches (by `matching`) and deadlocks.
+`reports` words them, with the fix that `advice` chooses.
 """
 
 from helpers.workers.collectives.recording import Collective, record_collectives

@@ -6,7 +6,7 @@ import os
 import sys
 import weakref
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -41,10 +41,11 @@ class Announcer:
     def __init__(self, caller: Sender) -> None:
         self._caller = caller
         # A training loop repeats a handful of calls, so each is described and pickled only once.
-        self._encoded: dict[tuple[Any, ...], bytes] = {}
+        self._encoded: dict[tuple[object, ...], bytes] = {}
         self._backward_passes = operators.count_backward_passes()
         self._passes_announced = 0
-        self._requests: dict[int, weakref.finalize[Any, Any]] = {}  # By id, until waited for.
+        # By the id of each request, until somebody waits for it.
+        self._requests: dict[int, weakref.finalize[..., dist.Work]] = {}
         operators.intercept()
         operators.listeners.append(self._announce_call)
         operators.on_new_group(self._announce_group)
@@ -61,7 +62,7 @@ class Announcer:
         stock = getattr(dist.ProcessGroup, method)
 
         @functools.wraps(stock)
-        def issue(*args: Any, **kwargs: Any) -> Any:
+        def issue(*args: object, **kwargs: object) -> dist.Work:
             request = stock(*args, **kwargs)
             dropped = DroppedRequest(source.name_frame(sys._getframe()))
             self._requests[id(request)] = weakref.finalize(request, self._caller.send, dropped)
@@ -82,7 +83,8 @@ class Announcer:
         self._caller.send(NewGroup(name, tuple(members), source.name_frame(sys._getframe())))
 
     def _announce_call(self, call: operators.OperatorCall) -> None:
-        group, stack = call.group, _stack()
+        # Without this frame, which would hold itself, and so keep the call's tensors alive.
+        group, stack = call.group, list(ownership.calling_frames())[1:]
         arguments = _arguments(call, group)
         backward = operators.in_backward(), self._new_backward_passes()
         # Hashing a code object reads all of it. Its file name and an offset are much quicker.
@@ -95,15 +97,6 @@ class Announcer:
         self._caller.send_encoded(self._encoded[key])
 
 
-def _stack() -> list[FrameType]:
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(2)
-    while frame:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
 def _arguments(call: operators.OperatorCall, group: dist.ProcessGroup) -> _Arguments:
     named = call.arguments
     return _Arguments(
@@ -112,12 +105,13 @@ def _arguments(call: operators.OperatorCall, group: dist.ProcessGroup) -> _Argum
         root=named.get("root_rank"),
         peer=named.get("dst", named.get("src")),
         tag=named.get("tag", 0),
-        splits=_splits(named, group.size()) if call.name == "all_to_all" else ((), ()),
+        splits=_splits(call, group.size()) if call.name == "all_to_all" else ((), ()),
     )
 
 
-def _splits(named: dict[str, Any], members: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _splits(call: operators.OperatorCall, members: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Count the elements that an all_to_all sends to each member, and expects from each."""
+    named = call.arguments
 
     def elements(side: str) -> tuple[int, ...]:
         if f"{side}_tensors" in named:
@@ -163,6 +157,7 @@ def _describe(
 
 
 def _payload(name: str, arguments: _Arguments, members: tuple[int, ...]) -> str:
+    """Describe what must be the same on every rank, as in "8 x float32, op=MAX, to rank 0"."""
     sizes = [(count, str(dtype).removeprefix("torch.")) for count, dtype in arguments.sizes]
     if name == "all_to_all":  # Its sizes may differ between ranks, and are compared pair by pair.
         return ", ".join(sorted({dtype for _, dtype in sizes}))

@@ -5,7 +5,8 @@ arguments and then runs the real one. The private PyTorch names that checking ne
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,8 @@ OPERATORS = {
 
 @dataclass(frozen=True)
 class OperatorCall:
+    """One call of an operator, with its arguments by name."""
+
     name: str
     tensors: list[torch.Tensor]  # This rank's own.
     arguments: dict[str, Any]
@@ -91,15 +94,27 @@ def intercept() -> torch.library.Library:
     return library
 
 
-def _kernel(name: str, parameters: list[str]) -> Callable[..., Any]:
+@contextmanager
+def listening(listener: Callable[[OperatorCall], None]) -> Iterator[None]:
+    """In this block, show each collective to `listener`, just before it is issued."""
+    intercept()
+    listeners.append(listener)
+    try:
+        yield
+    finally:
+        listeners.remove(listener)
+
+
+def _kernel(name: str, parameters: list[str]) -> Callable[..., object]:
+    """Return the kernel for one operator. It tells the listeners, and then runs the real one."""
     stock = getattr(torch.ops.c10d, name).default
     backends = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
     # One that a newer PyTorch has added is still matched by its name, though not by its size.
     operator = OPERATORS.get(name, Operator(name.strip("_")))
 
-    def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
+    def kernel(keys: torch.DispatchKeySet, *args: object) -> object:
         arguments = dict(zip(parameters, args, strict=False))
-        tensors = _flatten(arguments[operator.data]) if operator.data else []
+        tensors = flatten(arguments[operator.data]) if operator.data else []
         call = OperatorCall(operator.name, tensors, arguments)
         for listener in listeners:
             listener(call)
@@ -121,7 +136,8 @@ def unseen_maximum(value: float, group: dist.ProcessGroup) -> Callable[[], float
     return lambda: float(work.get_future().wait()[0])
 
 
-def _flatten(tensors: Any) -> list[torch.Tensor]:
+def flatten(tensors: Any) -> list[torch.Tensor]:
+    """Return an operator's tensors, which may be one tensor, a list, or a list inside a list."""
     if not isinstance(tensors, list):
         return [tensors]
     return tensors[0] if tensors and isinstance(tensors[0], list) else tensors
@@ -131,13 +147,18 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def count_backward_passes() -> Callable[[], int]:
-    """Start counting, and return a function that gives the count so far."""
+def count_calls(name: str, *owners: object) -> Callable[[], int]:
+    """Start counting the calls of the function that `owners` have as `name`. Return the counter."""
     # A cache of size 0 keeps nothing and counts its calls. It is written in C, so unlike a wrapper
     # of ours it adds no frame to tracebacks, and none for torch.compile to trace.
-    counted = functools.lru_cache(maxsize=0)(torch.autograd._engine_run_backward)
-    torch.autograd._engine_run_backward = counted
+    counted = functools.lru_cache(maxsize=0)(getattr(owners[0], name))
+    for owner in owners:
+        setattr(owner, name, counted)
     return lambda: counted.cache_info().misses
+
+
+def count_backward_passes() -> Callable[[], int]:
+    return count_calls("_engine_run_backward", torch.autograd)
 
 
 def on_new_group(listener: Callable[[str, list[int]], None]) -> None:
@@ -146,7 +167,7 @@ def on_new_group(listener: Callable[[str, list[int]], None]) -> None:
     stock = c10d._new_process_group_helper
 
     @functools.wraps(stock)
-    def helper(size: int, rank: Any, members: list[int], *args: Any, **kwargs: Any) -> Any:
+    def helper(size: int, rank: int, members: list[int], *args: object, **kwargs: object) -> object:
         name = kwargs["group_name"] if "group_name" in kwargs else args[2]
         listener(str(name), members or list(range(size)))  # The default group has an empty list.
         return stock(size, rank, members, *args, **kwargs)

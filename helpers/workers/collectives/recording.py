@@ -33,9 +33,5 @@ def record_collectives() -> Iterator[list[Collective]]:
         values = (tensor._values() if tensor.is_sparse else tensor for tensor in call.tensors)
         log.append(Collective(call.name, sum(tensor.nbytes for tensor in values)))
 
-    operators.intercept()
-    operators.listeners.append(record)
-    try:
+    with operators.listening(record):
         yield log
-    finally:
-        operators.listeners.remove(record)

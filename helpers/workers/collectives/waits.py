@@ -12,7 +12,6 @@ import time
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 from helpers.usercode import ownership, source
 from helpers.workers.collectives import operators
@@ -22,7 +21,7 @@ from helpers.workers.messages import Status
 _COMMUNICATING = (
     *(os.path.join(ownership.TORCH, part) for part in ("distributed", "autograd", "_ops.py")),
     os.path.join(ownership.TORCH, "nn", "parallel"),
-    os.path.join(ownership.HELPERS, "workers", "rank", "store.py"),
+    os.path.join(ownership.HELPERS, "workers", "store.py"),
     os.path.dirname(__file__),
 )
 _WRITING_FILES = os.path.join(ownership.TORCH, "distributed", "checkpoint")
@@ -33,9 +32,9 @@ _THREAD_POOL = os.path.join("concurrent", "futures", "thread.py")
 def make_waits_visible(on_wait: Callable[[object], None]) -> None:
     """Give each `wait()` a frame in this file, which tells it apart from a rank that sleeps."""
 
-    def visible(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def visible(stock: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(stock)
-        def wait(request: object, *args: Any, **kwargs: Any) -> Any:
+        def wait(request: object, *args: object, **kwargs: object) -> object:
             on_wait(request)
             return stock(request, *args, **kwargs)
 

@@ -1,7 +1,5 @@
 """The matplotlib backend of a notebook's ranks: `plt.show()` sends the figures to the cell."""
 
-from typing import Any
-
 from matplotlib.backend_bases import FigureManagerBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
@@ -10,7 +8,7 @@ from helpers.workers.rank import output
 
 class FigureManager(FigureManagerBase):
     @classmethod
-    def pyplot_show(cls, **_: Any) -> None:
+    def pyplot_show(cls, **_: object) -> None:
         import matplotlib.pyplot as plt  # It imports this module, so it cannot be imported above.
 
         for number in plt.get_fignums():

@@ -4,7 +4,6 @@ import base64
 import builtins
 import io
 import sys
-from typing import Any
 
 from helpers.workers import bars
 from helpers.workers.messages import Displayed, Printed, Progress, Stream
@@ -52,14 +51,14 @@ def stop_sending() -> None:
     bars.forward_to(lambda text: None)
 
 
-def display(*objects: Any, **_: Any) -> None:
+def display(*objects: object, **_: object) -> None:
     """Show objects in the cell, as IPython's function of this name does."""
     for shown in objects:
         if _caller:
             _caller.send(Displayed(_mime_data(shown)))
 
 
-def _mime_data(shown: Any) -> dict[str, Any]:
+def _mime_data(shown: object) -> dict[str, object]:
     figures = sys.modules.get("matplotlib.figure")
     if figures and isinstance(shown, figures.Figure):
         shown.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")

@@ -3,24 +3,14 @@
 import contextlib
 import re
 import types
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from helpers.workers.rank.reuse.settings import Setting, count_calls
-
-# A rank is replaced after a launch that is the first to import a part of PyTorch, or a module that
-# C code then holds on to. Ordinary training code imports these, so a warm rank starts with them.
-COMMON_MODULES = (
-    "torch.distributed.algorithms.ddp_comm_hooks",
-    "torch.distributed.checkpoint",
-    "torch.distributed.optim",
-    "torch.utils.serialization",
-    "torch._subclasses.schema_check_mode",
-    "numpy.ma",
-    "wrapt",  # The guards import it, and with them `helpers.memory`.
-)
+from helpers.workers.collectives.operators import count_calls
+from helpers.workers.rank.reuse.settings import Setting
 
 _C: Any = torch._C
 _SETTER = re.compile(r"(^|_)(set|enable|override_can_fuse)(_|[A-Z]|$)")
@@ -39,7 +29,7 @@ _HARMLESS = re.compile(
 )
 
 
-def settings() -> list[Setting]:
+def torch_settings() -> list[Setting]:
     """Start watching what has to be watched, and list the settings."""
     _create_all_operators()
     return [*_read_settings(), *_other_flags(), *_other_setters()]
@@ -107,17 +97,17 @@ def _read_settings() -> list[Setting]:
     ]
 
 
-def _autocast() -> list[Any]:
+def _autocast() -> list[object]:
     torch.clear_autocast_cache()
     torch.autocast_increment_nesting()  # The depth can only be read by changing it.
-    state: list[Any] = [torch.autocast_decrement_nesting(), torch.is_autocast_cache_enabled()]
+    state: list[object] = [torch.autocast_decrement_nesting(), torch.is_autocast_cache_enabled()]
     for device in ("cpu", "cuda", "mps", "xpu"):
         state += [torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)]
     return state
 
 
 def _other_flags() -> list[Setting]:
-    """Every flag with a `_get_` and a `_set_` function. `torch.backends` is made of these."""
+    """Return a setting for each flag that has a `_get_` and a `_set_`, as in `torch.backends`."""
     names = [name.removeprefix("_set_") for name in dir(_C) if name.startswith("_set_")]
     return [
         Setting(f"the flag {name}", partial(_read_flag, getattr(_C, f"_get_{name}")))
@@ -127,7 +117,7 @@ def _other_flags() -> list[Setting]:
     ]
 
 
-def _read_flag(getter: Any) -> str:
+def _read_flag(getter: Callable[[], object]) -> str:
     try:
         return repr(getter())
     except (TypeError, RuntimeError) as error:  # It needs arguments, or refuses in this state.
@@ -145,5 +135,5 @@ def _other_setters() -> list[Setting]:
             continue
         if not (_READ_BELOW.match(name) or _HARMLESS.match(name)):
             owners = [module for module in (_C, torch) if vars(module).get(name) is function]
-            found.append(count_calls(owners, name))
+            found.append(Setting(f"what {name} sets", count_calls(name, *owners)))
     return found
