@@ -101,10 +101,12 @@ def _serve_launch(listener: Listener, raw_output: int) -> None:
 def _stop_resource_tracker() -> None:
     """End the child that `multiprocessing` starts beside DataLoader workers, except on Windows."""
     # It would live as long as we do, and so cost us the rank. The next launch can start another.
-    tracker = resource_tracker._resource_tracker
-    if pid := vars(tracker).get("_pid"):
-        psutil.Process(pid).kill()  # `_stop` alone would wait for any worker that is left.
-        tracker._stop()  # type: ignore[attr-defined]
+    tracker = vars(resource_tracker._resource_tracker)
+    if pid := tracker.get("_pid"):
+        psutil.Process(pid).kill()  # Its own way to stop would wait for any worker that is left.
+        os.waitpid(pid, 0)
+        os.close(tracker["_fd"])
+        tracker.update(_pid=None, _fd=None)
 
 
 class Baseline:
