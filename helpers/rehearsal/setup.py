@@ -1,7 +1,6 @@
 """Turning a Python process into one of a rehearsal's, and reporting how its code ends."""
 
 import contextlib
-import inspect
 import multiprocessing.process
 import os
 import pickle
@@ -97,10 +96,16 @@ def set_up(plan: events.Plan) -> None:
     threading.Thread(target=_end_with_the_caller, args=[plan], daemon=True).start()
 
 
-def _without_device_ids(stock: Stock, *args: object, **kwargs: object) -> None:
+def _without_device_ids(
+    stock: Stock,
+    wrapper: object,
+    module: object,
+    device_ids: object = None,
+    output_device: object = None,
+    dim: int = 0,
+) -> None:
     """Make a DataParallel on the one device that there is, whichever GPUs the script names."""
-    given = inspect.signature(stock).bind(*args, **kwargs).arguments
-    stock(given["self"], given["module"], dim=given.get("dim", 0))
+    stock(wrapper, module, dim=dim)
 
 
 def _end_with_the_caller(plan: events.Plan) -> None:
