@@ -7,7 +7,7 @@
    `strategies`. `meta_cuda` makes those tensors behave as CUDA's, and `tracking` logs each
    allocation and release as one of the `events`.
 3. `workspaces` adds the buffers that the GPU's kernels take for themselves.
-4. `replay` puts the events through the `allocator`, and `report` holds and prints the result.
+4. `prediction` replays the events in the `allocator`, and `report` holds and prints the result.
 
 `sweeps` repeats that for many batch sizes, `remedies` for other settings, and `scripts` around a
 whole script. `oom` stands apart: it reads an error message.

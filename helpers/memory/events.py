@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+STEADY_STEP = 2  # Optimizer state exists from the end of the first step.
+CONVOLUTION_WORKSPACE = "cuDNN's workspace"  # The `op` of those events.
 # In the order in which figures stack them: what lasts longest comes first.
 KINDS = (
     "parameters",

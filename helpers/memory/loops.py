@@ -11,10 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from helpers.memory.events import STEADY_STEP
 from helpers.memory.meta_cuda.notes import PredictionError
 from helpers.memory.meta_cuda.shapes import list_tensors
 from helpers.memory.meta_cuda.tracer import EnoughSteps, Tracer
-from helpers.memory.replay import STEADY_STEP
 from helpers.memory.step import cross_entropy, scalar
 from helpers.memory.strategies import Strategy
 from helpers.memory.tracking import is_in_backward, parameters_of

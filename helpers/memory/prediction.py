@@ -1,16 +1,23 @@
 """Predicting a CUDA training step's memory: trace it, add the GPU's buffers, and replay it."""
 
+from collections import defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from helpers.memory.allocator import MiB
-from helpers.memory.events import Event, describe_bytes
+from helpers.memory.allocator import Block, CachingAllocator, MiB
+from helpers.memory.events import (
+    CONVOLUTION_WORKSPACE,
+    STEADY_STEP,
+    Event,
+    describe_bytes,
+    split_at_peak,
+)
 from helpers.memory.gpus import GPU, find_gpu
-from helpers.memory.replay import CONVOLUTION_WORKSPACE, STEADY_STEP, repeat_last_step, replay
 from helpers.memory.report import Convolution, Prediction
 from helpers.memory.step import Loop, Loss, MakeOptimizer, TrainingStep
 from helpers.memory.tracing import Trace, trace_step
@@ -19,7 +26,7 @@ from helpers.memory.workspaces import add_workspaces
 if TYPE_CHECKING:
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
-NEEDS_A_GPU = (
+_NEEDS_A_GPU = (
     "the CUDA context",
     "cuDNN's and cuBLAS's workspaces",
     "scratch inside other kernels",
@@ -100,14 +107,14 @@ def evaluate(trace: Trace, gpu: GPU | None) -> Prediction:
     events, notes, leaves_out, fits = trace.events, trace.notes, trace.leaves_out, None
     notes += _growth(events)
     if gpu is None:
-        result, leaves_out = replay(events), NEEDS_A_GPU + leaves_out
+        result, leaves_out = _replay(events), _NEEDS_A_GPU + leaves_out
     else:
         events = add_workspaces(events, trace.calls, gpu)
         run = repeat_last_step(events, _REPLAYED_STEPS - events[-1].step)
         try:
-            result, fits = replay(run, gpu.capacity), True
+            result, fits = _replay(run, gpu.capacity), True
         except torch.OutOfMemoryError:
-            result, fits = replay(run), False
+            result, fits = _replay(run), False
         if any(event.op == CONVOLUTION_WORKSPACE for event in events):
             notes += ("Estimate: cuDNN's workspaces, with cudnn.benchmark off.",)
         if result.refused_workspaces:
@@ -152,3 +159,79 @@ def _convolutions(trace: Trace) -> tuple[Convolution, ...]:
             live = totals[call.stop - 1]
             found.append(Convolution(call.phase, x.shape, weight.shape, live, peak - live))
     return tuple(found)
+
+
+@dataclass(frozen=True)
+class _Replay:
+    by_kind: dict[str, int]  # At the allocated peak of the steady steps.
+    peak_reserved: int
+    refused_workspaces: int
+
+
+def _replay(events: Sequence[Event], capacity: int | None = None) -> _Replay:
+    """Play the events through the allocator, which rounds them and keeps what is freed.
+
+    Raises `torch.OutOfMemoryError` if the requests do not fit in `capacity`.
+    """
+    pool = CachingAllocator(capacity)
+    blocks: dict[int, Block] = {}
+    granted: list[int] = []
+    refused: set[tuple[int, str]] = set()
+    for event in events:
+        if event.nbytes > 0:
+            if event.op == CONVOLUTION_WORKSPACE:
+                block = _workspace(pool, event, refused)
+            else:
+                block = pool.allocate(event.nbytes)
+            blocks[event.tensor] = block
+            granted.append(block.size)
+        else:
+            block = blocks.pop(event.tensor)
+            pool.free(block)
+            granted.append(-block.size)
+    steady = next(index for index, event in enumerate(events) if event.step >= STEADY_STEP)
+    return _Replay(split_at_peak(events, steady, granted), pool.peak_reserved, len(refused))
+
+
+def _workspace(pool: CachingAllocator, event: Event, refused: set[tuple[int, str]]) -> Block:
+    """Allocate a convolution's workspace, or an empty block if it does not fit.
+
+    A workspace that does not fit is no error (`try_configs` in PyTorch's Conv_v8.cpp). PyTorch
+    goes on to cuDNN's next algorithm, and keeps that choice for the convolution's shape. There is
+    always one that needs next to no workspace.
+    """
+    if (event.nbytes, event.phase) not in refused:
+        try:
+            return pool.allocate(event.nbytes)
+        except torch.OutOfMemoryError:
+            refused.add((event.nbytes, event.phase))
+    return pool.allocate(0)
+
+
+def repeat_last_step(events: Sequence[Event], times: int) -> list[Event]:
+    """Add copies of the last step: the cache is cut up differently in each, and can still grow.
+
+    A tensor that outlives its step, such as a loop's `outputs`, is released by the next step.
+    It is matched with the release that the last step made of a tensor of the same size.
+    """
+    last = [event for event in events if event.step == events[-1].step]
+    made = {event.tensor for event in last if event.nbytes > 0}
+    released = {event.tensor for event in last if event.nbytes < 0}
+    survivors: dict[int, deque[int]] = defaultdict(deque)
+    for event in last:
+        if event.tensor in made and event.tensor not in released:
+            survivors[event.nbytes].append(event.tensor)
+
+    shift = max(event.tensor for event in events) + 1  # Each copy gets numbers of its own.
+    pattern = []
+    for event in last:
+        if event.tensor in made:
+            pattern.append(event)
+        elif survivors[-event.nbytes]:
+            pattern.append(event._replace(tensor=survivors[-event.nbytes].popleft() - shift))
+    copies = [
+        Event(tensor + copy * shift, nbytes, kind, phase, op, step + copy)
+        for copy in range(1, times + 1)
+        for tensor, nbytes, kind, phase, op, step in pattern
+    ]
+    return [*events, *copies]

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from helpers.guards.guarding import guarded
-from helpers.memory.batches import resizer
 from helpers.memory.events import Event
 from helpers.memory.gpus import GPU, find_gpu
+from helpers.memory.meta_cuda.shapes import resizer
 from helpers.memory.prediction import evaluate
 from helpers.memory.report import Prediction
 from helpers.memory.step import TrainingStep

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ from helpers.memory.step import TrainingStep, check_model
 from helpers.memory.strategies import STRATEGIES
 from helpers.memory.strategies.units import unit_names
 from helpers.memory.workspaces import RULES, cudnn
-from helpers.memory.workspaces.calls import Call
+from helpers.memory.workspaces.timeline import Call
 from helpers.usercode.patching import Patches
 
 _EVAL_MODE = "eval mode, which turns off dropout and transformers' gradient checkpointing"
@@ -52,6 +53,9 @@ class Trace:
 def trace_step(model: nn.Module, batch: object, step: TrainingStep, gpu: GPU | None) -> Trace:
     """Trace a copy of `model`. The model, the batch and the random state stay as they were."""
     check_model(model)
+    # Imported here, since it takes over a second, which `track` and the caller of a script need
+    # not wait for. Any later, it would run under the trace's guards and patches.
+    import_module("torch._dynamo")
     if step.units is not None:  # They may be the original's modules, which the copy does not have.
         step = replace(step, units=unit_names(model, step.units))
     # With no GPU named, kernels are chosen as for an A100, and only convolutions are reported.

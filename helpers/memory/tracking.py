@@ -147,11 +147,7 @@ class Tracker(TorchDispatchMode):
         self._live.clear()
 
     def __torch_dispatch__(
-        self,
-        op: OpOverload,
-        types: Sequence[type],
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
+        self, op: OpOverload, types: tuple[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         call = Operation(op, args, kwargs or {})
         if op.namespace == "profiler":

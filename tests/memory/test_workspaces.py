@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from helpers import memory
-from helpers.memory.events import Event
-from helpers.memory.replay import CONVOLUTION_WORKSPACE, repeat_last_step
+from helpers.memory.events import CONVOLUTION_WORKSPACE, Event
+from helpers.memory.prediction import repeat_last_step
 
 MiB = 2**20
 

@@ -9,8 +9,6 @@ import torch
 import torch.distributed as dist
 
 from helpers.emulation.stores import StoreForOneRank
-from helpers.memory.meta_cuda.values import Values
-from helpers.memory.tracking import Operation, tensors_among
 
 
 @contextmanager
@@ -20,9 +18,6 @@ def pretend_process_group(world_size: int, rank: int = 0) -> Iterator[None]:
     A real default group is set aside, and is back afterwards. `init_process_group` would refuse
     to replace it, so this fills in the same tables by hand, with PyTorch's own fake backend.
     """
-    if not dist.is_available():
-        yield
-        return
     c10d: Any = dist.distributed_c10d
     internals: Any = torch._C._distributed_c10d
     store = StoreForOneRank()
@@ -47,17 +42,3 @@ def pretend_process_group(world_size: int, rank: int = 0) -> Iterator[None]:
         stack.callback(internals._unregister_process_group, name)
         stack.enter_context(patch.object(c10d._world, "_default_pg", group))
         yield
-
-
-def skip_collective(call: Operation, values: Values) -> object:
-    """Answer for a collective on meta tensors. It writes only into tensors that exist already."""
-    if call.name in ("allgather_", "_allgather_base_"):
-        # Every rank is taken to send what this one does. Code often gathers sizes, and reads them.
-        mine = tensors_among(call.args[1])[0]
-        for output in tensors_among(call.args[0]):
-            copies = output.numel() // max(mine.numel(), 1)
-            rows = output.view(copies, *mine.shape) if copies > 1 else output
-            values.record(Operation(torch.ops.aten.copy_.default, (rows, mine), {}), rows)
-    work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
-    # A collective returns nothing, or its `Work`, or its outputs and its `Work`.
-    return [None, work, (call.args[0], work)][len(call.op._schema.returns)]

@@ -6,7 +6,6 @@ there goes to the meta device. PyTorch's own code hears the truth, or it would l
 
 import dis
 import sys
-from collections.abc import Sequence
 from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
@@ -18,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from helpers.emulation.cuda_tensors import GeneratorOnCPU, keep_active
 from helpers.memory.meta_cuda.tracer import Tracer
+from helpers.memory.tracking import Args, Kwargs
 from helpers.usercode.ownership import is_internal, is_library, module_of
 from helpers.usercode.patching import Patches, Stock
 
@@ -81,11 +81,7 @@ class MetaAsCuda(TorchFunctionMode):
         keep_active(self, patches)
 
     def __torch_function__(
-        self,
-        func: Stock,
-        _types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
+        self, func: Stock, _types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         if func in _SIZE_READS:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_map_only
 
-from helpers.memory.meta_cuda.groups import skip_collective
 from helpers.memory.meta_cuda.notes import Notes, PredictionError, current_line
 from helpers.memory.meta_cuda.shape_rules import run_on_shapes
 from helpers.memory.meta_cuda.shapes import without_data
@@ -45,7 +44,7 @@ class Runner:
         if not any(on_meta) and (target is None or target.type != "meta"):
             return call.run()
         if op.namespace == "c10d":
-            return skip_collective(call, self.values)
+            return _skip_collective(call, self.values)
         # `EmbeddingBag`'s meta rule fails before it returns its sparse gradient.
         makes_sparse = name == "_embedding_bag_backward" and args[10]
         if makes_sparse or name.startswith("_sparse") or any(t.is_sparse for t in call.tensors):
@@ -179,6 +178,20 @@ class Runner:
                 self.values.adopt(self._uploads[storage], whole.clone())
         flat = self._uploads[storage].view(tensor.dtype)
         return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _skip_collective(call: Operation, values: Values) -> object:
+    """Answer for a collective on meta tensors. It writes only into tensors that exist already."""
+    if call.name in ("allgather_", "_allgather_base_"):
+        # Every rank is taken to send what this one does. Code often gathers sizes, and reads them.
+        mine = tensors_among(call.args[1])[0]
+        for output in tensors_among(call.args[0]):
+            copies = output.numel() // max(mine.numel(), 1)
+            rows = output.view(copies, *mine.shape) if copies > 1 else output
+            values.record(Operation(torch.ops.aten.copy_.default, (rows, mine), {}), rows)
+    work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    # A collective returns nothing, or its `Work`, or its outputs and its `Work`.
+    return [None, work, (call.args[0], work)][len(call.op._schema.returns)]
 
 
 def _sparse(name: str) -> PredictionError:

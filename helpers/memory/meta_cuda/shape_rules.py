@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
 from helpers.memory.tracking import Operation
-from helpers.memory.workspaces.calls import Layout
+from helpers.memory.workspaces.timeline import Layout
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _MOST_REMEMBERED = 50_000

@@ -15,7 +15,7 @@ from helpers.memory.meta_cuda.notes import Notes, PredictionError
 from helpers.memory.meta_cuda.operators import Runner
 from helpers.memory.tracking import Args, Kwargs, Operation, Tracker
 from helpers.memory.workspaces import RULES
-from helpers.memory.workspaces.calls import Call, describe_call
+from helpers.memory.workspaces.timeline import Call, describe_call
 
 T = TypeVar("T")
 

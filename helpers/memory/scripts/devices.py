@@ -5,7 +5,7 @@ the CPU, which costs the GPU nothing. The tracer calls those tensors "on the hos
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 
@@ -16,7 +16,7 @@ from torch.utils import _device as default_device
 from helpers.memory.meta_cuda.meta_as_cuda import META, MetaAsCuda
 from helpers.memory.meta_cuda.shapes import without_data
 from helpers.memory.meta_cuda.tracer import Tracer
-from helpers.memory.tracking import tensors_among
+from helpers.memory.tracking import Args, Kwargs, tensors_among
 from helpers.usercode.ownership import is_internal, module_of
 from helpers.usercode.patching import Patches, Stock
 
@@ -47,11 +47,7 @@ class ScriptDevices(MetaAsCuda):
         patches.set(nn.Parameter, "is_meta", is_meta)
 
     def __torch_function__(
-        self,
-        func: Stock,
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
+        self, func: Stock, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         """Keep a call on the host if it names "meta", or if all of its meta tensors are there."""
         kwargs = dict(kwargs or {})

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
-from pathlib import Path
 
 from helpers.memory.gpus import GPU, GPUS, find_gpu
 from helpers.memory.meta_cuda.notes import PredictionError
@@ -17,6 +16,7 @@ from helpers.memory.scripts.process import Job, ScriptProcess, Traced, Variant
 from helpers.memory.step import TrainingStep, check_count
 from helpers.memory.sweeps import BatchSizes
 from helpers.memory.tracing import Trace
+from helpers.usercode.scripts import find_script
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,13 +89,7 @@ def predict_script(
     check_count("devices", devices)
     if (known := find_gpu(gpu)) is None:
         raise ValueError(f"gpu must be one of {', '.join(GPUS)}, or a memory.GPU")
-    path = os.fspath(script) if module else os.path.abspath(os.path.expanduser(script))
-    if not module and not os.path.isfile(path):
-        raise FileNotFoundError(f"there is no script {os.fspath(script)!r}")
-    if not module and Path(path).suffix in (".sh", ".ipynb", ".slurm", ".sbatch", ".bat", ".yaml"):
-        raise ValueError(
-            f"{Path(path).name} is not a Python script. Give the .py file that trains."
-        )
+    path = os.fspath(script if module else find_script(script))
     job = Job([path, *map(str, args)], known, devices, module, as_torchrun=devices > 1)
     with ScriptProcess(job, on_progress) as process:
         return _Predictor(process).report()

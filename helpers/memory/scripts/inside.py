@@ -4,7 +4,6 @@ import gc
 import io
 import os
 import pickle
-import runpy
 import sys
 import traceback
 import warnings
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+import torch._dynamo  # Here, and not under the script's guards and patches.
 from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
@@ -25,14 +25,13 @@ from wrapt import register_post_import_hook
 from helpers.emulation.cuda_answers import NeedsRealGPU, PretendGPU, pretend_answers
 from helpers.guards import kernel
 from helpers.guards.guarding import describe_skipped, explain_error, guard_process
-from helpers.memory.batches import resizer
+from helpers.memory.events import STEADY_STEP
 from helpers.memory.loops import USER_STEPS
 from helpers.memory.meta_cuda.casts import cast_as_cuda
 from helpers.memory.meta_cuda.kernels import use_cuda_kernels
 from helpers.memory.meta_cuda.notes import PredictionError, line_of
-from helpers.memory.meta_cuda.shapes import list_tensors
+from helpers.memory.meta_cuda.shapes import list_tensors, resizer
 from helpers.memory.meta_cuda.tracer import Tracer
-from helpers.memory.replay import STEADY_STEP
 from helpers.memory.scripts import loaders, summary
 from helpers.memory.scripts.devices import ScriptDevices
 from helpers.memory.scripts.fsdp1 import follow_as_fully_shard
@@ -42,7 +41,7 @@ from helpers.memory.scripts.wrappers import Wrappers
 from helpers.memory.step import TrainingStep
 from helpers.memory.tracing import Trace
 from helpers.memory.tracking import is_in_backward
-from helpers.usercode import launchers
+from helpers.usercode import launchers, scripts
 from helpers.usercode.patching import Patches, Stock
 
 _MOST_BACKWARDS_IN_A_STEP = 1024
@@ -87,7 +86,7 @@ class TracedScript:
             Wrappers(self._tracer, job.devices),
         )
         self._variant = receive()
-        self._is_training, self._awaits_forward = False, True
+        self._may_fork, self._is_training, self._awaits_forward = FORKS, False, True
         self._validation, self._autocast = loaders.Validation(), ExitStack()
         self._surveys: dict[DataLoader[object], loaders.Survey] = {}
         self._first_event = 0  # What a remedy has replaced lies before it.
@@ -99,16 +98,10 @@ class TracedScript:
         self._pretend_gpus()
         self._watch_training()
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-        sys.argv = list(job.command)
-        folder = Path.cwd() if job.is_module else Path(sys.argv[0]).resolve().parent
-        sys.path.insert(0, str(folder))
         del sys.modules["helpers"]  # The script may have a module of that name.
         try:
             with self._tracer:
-                if job.is_module:
-                    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-                else:
-                    runpy.run_path(sys.argv[0], run_name="__main__")
+                scripts.run_as_main(job.command, job.command[0] if job.is_module else None)
         except BaseException as error:
             traceback.print_exc()
             if not isinstance(error, SystemExit) or error.code:
@@ -167,9 +160,10 @@ class TracedScript:
             return
         self._seen.optimizers.append(optimizer)
         self._tracer.follow_optimizer(optimizer)
-        # From here on, what goes to the GPU is data, and no weight.
+        if self._variant.resize_uploads_from:
+            self._fork_for_each_variant()
         own, size = self._variant.resize_uploads_from, self._variant.batch_size
-        if own and size:
+        if own and size:  # From here on, what goes to the GPU is data, and no weight.
             self._mode.before_upload = partial(_resize, own, size)
 
     def _iterate(self, _stock: Stock, loader: DataLoader[object]) -> loaders.Batches:
@@ -239,10 +233,7 @@ class TracedScript:
         self._send(f"\rstep {step} of {self._tracer.last_step}, batch {backwards[step]}")
 
     def _begin_training(self) -> None:
-        """Start to trace a variant, unless that has begun.
-
-        Where forks are safe, each variant runs in a fork, and the parent waits here for the next.
-        """
+        """Change the training as the variant asks, unless it has begun."""
         if self._is_training:
             return
         self._is_training = True
@@ -251,10 +242,7 @@ class TracedScript:
         # As in `predict`, the collector runs only after each optimizer step, which is repeatable.
         gc.freeze()
         gc.disable()
-        while FORKS and (child := os.fork()):
-            if os.waitpid(child, 0)[1]:
-                os._exit(1)
-            self._variant = self._receive()
+        self._fork_for_each_variant()
         variant = self._variant
         self._send(f"Tracing it {variant}")
         self._tracer.runner.stand_in = variant.stand_in
@@ -265,6 +253,14 @@ class TracedScript:
             optimizers = self._seen.optimizers
             self._wrappers.replace_ddp(variant.sharding, optimizers, variant.keeps_gradients)
             self._first_event = len(self._tracer.usage.events)
+
+    def _fork_for_each_variant(self) -> None:
+        """Return in a fork. The parent waits here, and forks again for each later variant."""
+        may_fork, self._may_fork = self._may_fork, False
+        while may_fork and (child := os.fork()):
+            if os.waitpid(child, 0)[1]:
+                os._exit(1)
+            self._variant = self._receive()
 
     def _finish(self) -> NoReturn:
         """Send the trace and the facts about the script to the caller, and end the process."""

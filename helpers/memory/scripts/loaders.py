@@ -14,9 +14,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
-from helpers.memory.batches import resizer
 from helpers.memory.meta_cuda.notes import PredictionError
-from helpers.memory.meta_cuda.shapes import map_tensors
+from helpers.memory.meta_cuda.shapes import map_tensors, resizer
 from helpers.usercode.patching import Patches, Stock
 from helpers.usercode.samples import largest_first, sample_bytes
 

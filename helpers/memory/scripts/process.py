@@ -17,10 +17,12 @@ from helpers.memory.tracing import Trace
 from helpers.processes.starting import start_python, with_our_path
 from helpers.processes.trees import kill_tree
 from helpers.processes.watchdog import end_with_this_process
-from helpers.usercode import launchers
+from helpers.usercode import launchers, scripts
 
 # Imports and set-up take most of the time. So on Linux the script waits at its first batch, and
 # each variant is a fork. Elsewhere forks are not safe, and each variant starts the script again.
+# A script with no DataLoader has uploaded its batch by then. To resize that, it is started once
+# more, and waits earlier: where it makes its optimizer.
 FORKS = sys.platform == "linux" and not os.environ.get("BATCHLAB_START_METHOD")
 STRATEGY_NAMES = {"dp": "DataParallel", "ddp": "DDP", "zero1": "DDP with ZeRO", "fsdp": "FSDP"}
 
@@ -81,11 +83,14 @@ class ScriptProcess(contextlib.ExitStack):
         super().__init__()
         self.job, self._on_progress, self.output = job, on_progress, ""
         self._child: subprocess.Popen[bytes] | None = None
+        self._waits_before_uploads = False
 
     def trace(self, variant: Variant) -> Traced:
         """Send a variant. The process answers with texts for progress, and then the result."""
-        if variant.resize_uploads_from:  # The waiting process has uploaded its first batch already.
+        if variant.resize_uploads_from and not self._waits_before_uploads:
             self.close()
+        if self._child is None:
+            self._waits_before_uploads = bool(variant.resize_uploads_from)
         child = self._child or self._start()
         assert child.stdin and child.stdout
         try:
@@ -96,7 +101,7 @@ class ScriptProcess(contextlib.ExitStack):
         except (EOFError, OSError, pickle.UnpicklingError):
             message = PredictionError("the script's process died. Memory may have run out.")
         self.output = self.output or (self._scratch / "output").read_text("utf-8", "replace")
-        if not (FORKS and isinstance(message, Traced)) or variant.resize_uploads_from:
+        if not (FORKS and isinstance(message, Traced)):
             self.close()
         if isinstance(message, PredictionError):
             message.add_note(f"The script's output:\n{self.output}")
@@ -108,17 +113,11 @@ class ScriptProcess(contextlib.ExitStack):
         self._scratch = real_files.make_scratch()
         self.callback(shutil.rmtree, self._scratch, ignore_errors=True)
         self.callback(real_files.keep_downloads, self._scratch)
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in launchers.TORCHRUN_VARIABLES and not name.startswith("SLURM_")
-        }
+        environment = scripts.environment() | {"PYTHONUTF8": "1"}
         if self.job.as_torchrun:
             environment |= launchers.torchrun_variables(0, self.job.devices)
-        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}  # Nothing listens.
         # A fork would hang if OpenMP had started its threads.
         environment |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-        environment |= {"CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg", "PYTHONUTF8": "1"}
         program = with_our_path("from helpers.memory.scripts.inside import main; main()")
         with open(self._scratch / "output", "wb") as output:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output}

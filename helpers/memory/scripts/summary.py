@@ -16,7 +16,7 @@ from helpers.memory.scripts.process import STRATEGY_NAMES
 from helpers.memory.step import TrainingStep
 from helpers.memory.tracing import name_optimizers
 from helpers.memory.tracking import parameters_of
-from helpers.memory.workspaces.calls import Call
+from helpers.memory.workspaces.timeline import Call
 
 
 @dataclass

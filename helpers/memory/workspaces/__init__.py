@@ -8,11 +8,10 @@ from collections.abc import Sequence
 
 from helpers.memory.events import Event
 from helpers.memory.gpus import GPU
-from helpers.memory.workspaces import cublas, cudnn, native
-from helpers.memory.workspaces.calls import Call
-from helpers.memory.workspaces.timeline import Timeline
+from helpers.memory.workspaces import cudnn, native
+from helpers.memory.workspaces.timeline import Call, Timeline
 
-RULES = cublas.RULES | cudnn.RULES | native.RULES
+RULES = cudnn.RULES | native.RULES
 
 
 def add_workspaces(events: Sequence[Event], calls: Sequence[Call], gpu: GPU) -> list[Event]:

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from helpers.memory.events import CONVOLUTION_WORKSPACE
 from helpers.memory.gpus import GPU
-from helpers.memory.replay import CONVOLUTION_WORKSPACE
-from helpers.memory.workspaces.calls import Layout
 from helpers.memory.workspaces.native import staging_bytes
-from helpers.memory.workspaces.timeline import Timeline
+from helpers.memory.workspaces.timeline import Layout, Timeline
 
 
 @dataclass(frozen=True)

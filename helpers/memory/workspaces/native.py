@@ -1,13 +1,42 @@
-"""PyTorch's own kernels. Each rule names the file in aten/src/ATen/native that it follows."""
+"""All kernels but convolutions. Each rule names the file in aten/src/ATen that it follows."""
 
 import math
+import os
 from collections.abc import Callable
 
+import torch
+
+from helpers.memory.allocator import MiB
 from helpers.memory.gpus import GPU
-from helpers.memory.workspaces.calls import Layout
-from helpers.memory.workspaces.timeline import Timeline
+from helpers.memory.workspaces.timeline import Layout, Timeline
 
 _NO_REDUCTION = 0
+
+
+def product(timeline: Timeline, *args: object) -> None:
+    """Blas.cpp copies a factor that cuBLAS cannot read. CublasHandlePool.cpp adds a workspace."""
+    timeline.results()
+    for factor in [arg for arg in args if isinstance(arg, Layout)][-2:]:
+        if not _has_dense_rows_or_columns(factor):
+            timeline.hold(factor.nbytes)
+    nbytes = 32 * MiB if timeline.gpu.capability >= (9, 0) else 8 * MiB + 128 * 1024
+    # From PyTorch 2.16 on, each product allocates its workspace and frees it (pytorch#194311).
+    if torch.__version__ >= "2.16" and os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") != "1":
+        timeline.hold(nbytes, "cuBLAS's workspace")
+        return
+    # Each thread has its own handle and workspace, and backward runs in a thread of its own.
+    timeline.keep(("cuBLAS", timeline.call.phase == "backward"), nbytes, "cuBLAS's workspace")
+    if timeline.call.name == "addmm":
+        timeline.keep("cuBLASLt", MiB, "cuBLASLt's workspace")
+
+
+def _has_dense_rows_or_columns(matrix: Layout) -> bool:
+    """Return whether cuBLAS can read this matrix as it is."""
+    if len(matrix.shape) < 2:
+        return True
+    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride[-2:]
+    by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
+    return by_rows or (down == 1 and across >= rows)
 
 
 def needs_contiguous(timeline: Timeline, *args: object) -> None:
@@ -133,6 +162,7 @@ _IMAGES = """native_batch_norm native_batch_norm_backward max_pool2d_with_indice
     max_pool2d_with_indices_backward avg_pool2d_backward max_pool3d_with_indices
     max_pool3d_with_indices_backward upsample_nearest2d_backward upsample_bilinear2d_backward"""
 RULES: dict[str, Callable[..., None]] = {
+    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"), product),
     **dict.fromkeys(_CONTIGUOUS.split(), needs_contiguous),
     **dict.fromkeys(_IMAGES.split(), needs_one_image_layout),
     **dict.fromkeys(("mse_loss", "smooth_l1_loss"), elementwise_loss),
