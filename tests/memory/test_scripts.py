@@ -15,6 +15,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from helpers import launch, memory
 from helpers.cli import main
 from helpers.memory.scripts import process
+from helpers.processes.starting import start_python
+from tests.memory import forked_scripts
 from tests.memory.sharded_runs import steady_peak, train_one_step
 
 pytestmark = pytest.mark.slow
@@ -48,6 +50,17 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def start_quickly():
+    with forked_scripts.starter() as start:
+        yield start
+
+
+@pytest.fixture(autouse=True)
+def without_importing_pytorch_again(start_quickly, monkeypatch):
+    monkeypatch.setattr(process, "start_python", start_quickly)
+
+
 def write(*parts):
     Path("train.py").write_text("\n".join(map(textwrap.dedent, (START, *parts))))
     return "train.py"
@@ -71,6 +84,8 @@ def assert_same_peak(script, oracle):
 def test_a_plain_script_and_its_largest_batch(forks, monkeypatch):
     monkeypatch.setenv("BATCHLAB_START_METHOD", "" if forks else "spawn")
     monkeypatch.setattr(process, "FORKS", forks)
+    if forks:  # This one starts a new Python, as users do.
+        monkeypatch.setattr(process, "start_python", start_python)
     Path("last.pt").write_text("real")
     save = "    torch.save(model.state_dict(), 'last.pt')"
     found = memory.predict_script(write("model = network().cuda()", LOOP + save), gpu=SMALL)
@@ -178,6 +193,7 @@ def test_only_what_reaches_the_gpu_counts():
             teacher = network().requires_grad_(False)
         model.to(torch.device("cuda", 0))
         assert average[0].bias.device.type == "cpu" and teacher[0].bias.is_cuda
+        assert torch.cuda.mem_get_info()[1] == torch.cuda.get_device_properties(0).total_memory
     """
     update = """\
     with torch.no_grad():
@@ -233,8 +249,11 @@ def test_a_script_with_no_loader_that_accumulates_and_expects_torchrun():
             optimizer.step()
             optimizer.zero_grad()
     """
-    found = memory.predict_script(write(script), gpu=SMALL)
+    progress = []
+    found = memory.predict_script(write(script), gpu=SMALL, on_progress=progress.append)
     assert_same_peak(found, by_hand(accumulate=3))
+    if process.FORKS:  # Without torchrun's variables, with them, and once for all other sizes.
+        assert progress.count("Running train.py up to its first batch") == 3
     assert "global batch 96" in found.facts["batch"]
 
     def loop(model, batches):
@@ -361,7 +380,7 @@ def test_trl_with_lora():
         lora = peft.LoraConfig()
         trl.SFTTrainer("llama", settings, train_dataset=texts, peft_config=lora).train()
     """
-    found = memory.predict_script(write(script), gpu="L4")
+    found = memory.predict_script(write(script), gpu=SMALL)
     assert found.fits and found.largest_batch > 2 and found.facts["checkpointing"] == "on"
     assert "2 × 300" in found.facts["batch"]
     assert found.by_kind["parameters"] >= sum(p.nbytes for p in model.parameters())

@@ -158,6 +158,13 @@ def test_the_default_units_of_a_resnet_are_its_blocks():
             assert found == [kind] * count
 
 
+def test_a_block_that_is_in_two_containers_is_one_unit():
+    first, second = Block(8), Block(8)
+    model = nn.Sequential(nn.Sequential(first, second), nn.Sequential(second))
+    options = {"loss": lambda model, x: model(x).sum(), "strategy": "fsdp", "devices": 2}
+    assert "2 × Block (0.0 to 0.1)" in repr(memory.predict(model, torch.ones(1, 2, 8), **options))
+
+
 @pytest.mark.parametrize(
     ("units", "words"),
     [
