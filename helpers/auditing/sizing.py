@@ -19,6 +19,7 @@ from helpers.memory.prediction import predict_step
 from helpers.memory.report import Prediction
 from helpers.memory.step import Loss, TrainingStep
 from helpers.memory.sweeps import Sweep
+from helpers.usercode.generators import seed_everything
 from helpers.usercode.samples import largest_first, sample_bytes
 
 _LARGEST_REAL_BATCH = 128 * 2**20  # Bytes. A larger one gets shapes without values.
@@ -59,6 +60,7 @@ class Predictor:
 
         `samples` is the loader's batch size: under DataParallel, that is the global batch.
         """
+        seed_everything(0)  # A step may skip layers at random. The report must not change.
         step = replace(step, loss=self.loss)
         return predict_step(self.model, self.batch_of(samples), step, self.limit.gpu)
 

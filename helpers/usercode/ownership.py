@@ -5,11 +5,12 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cache
+from importlib.util import find_spec
 from types import FrameType
 
-import torch
-
-TORCH = os.path.dirname(torch.__file__) + os.sep
+_torch = find_spec("torch")  # Importing it would cost each guarded child process a second.
+assert _torch and _torch.origin
+TORCH = os.path.dirname(_torch.origin) + os.sep
 HELPERS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # Homebrew's Python loads the standard library from Cellar/, while sysconfig names a link in opt/.

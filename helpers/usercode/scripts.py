@@ -43,7 +43,7 @@ def find_script(target: str | os.PathLike[str]) -> Path:
             f"there is no script {os.fspath(target)!r}. Give the path of a Python file, without "
             "`python` or `torchrun`, and then each of its arguments separately."
         )
-    if script.suffix in (".sh", ".ipynb", ".slurm", ".sbatch", ".bat"):
+    if script.suffix in (".sh", ".ipynb", ".slurm", ".sbatch", ".bat", ".yaml"):
         raise ValueError(
             f"{script.name} is not a Python script. Give the .py file that does the training. "
             "In a notebook, call rehearse on a function, or memory.predict on a model."

@@ -141,3 +141,12 @@ def test_a_buffer_that_each_rank_updates_from_its_own_samples():
     [found] = report.findings
     assert (found.code, found.layer) == ("ranks-diverge", "1") and report.gradient_gap < 1e-5
     assert audit(net(Centered(reduces=True)), loader(64, 8)).findings == []
+
+
+def test_the_memory_of_a_step_that_draws_is_the_same_in_every_audit():
+    class RandomWidth(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).repeat(1, random.randrange(1, 10_000)).exp()[:, :8]
+
+    first, second = (audit(net(RandomWidth(8, 8)), loader(64, 8)).memory for _ in range(2))
+    assert first["fp32"].peak_allocated == second["fp32"].peak_allocated

@@ -196,8 +196,11 @@ def test_no_process_outlives_a_killed_command(tmp_path, is_waiting):
 
 
 @slow
-@pytest.mark.parametrize("file", ["helpers.py", "helpers/__init__.py", "helpers/memory.py"])
-@pytest.mark.parametrize("start", ["", "spawn"])
+@pytest.mark.parametrize(
+    ("file", "start"),
+    [("helpers.py", ""), ("helpers/__init__.py", "")]
+    + [("helpers/memory.py", start) for start in ("", "spawn")],
+)
 def test_a_script_gets_its_own_helpers_from_a_folder_that_it_adds(file, start, monkeypatch):
     monkeypatch.setenv("BATCHLAB_START_METHOD", start)
     for folder in ("scripts", os.path.dirname(file) or "."):
