@@ -3,15 +3,11 @@
 import functools
 import logging
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(frozen=True)
-class HandlerSettings:
-    target: str  # "stdout", "stderr" or the absolute path of a file.
-    level: int
-    formatter: logging.Formatter | None
+HandlerMaker = Callable[[], logging.Handler]  # Unlike a handler, it can be pickled.
 
 
 @dataclass(frozen=True)
@@ -19,7 +15,7 @@ class LoggerSettings:
     name: str
     level: int
     propagate: bool
-    handlers: tuple[HandlerSettings, ...]
+    handlers: tuple[HandlerMaker, ...]
 
 
 def read_settings() -> list[LoggerSettings]:
@@ -28,23 +24,20 @@ def read_settings() -> list[LoggerSettings]:
     for logger in (logging.root, *list(logging.root.manager.loggerDict.values())):
         if not isinstance(logger, logging.Logger) or not (logger.level or logger.handlers):
             continue
-        if logger.name.partition(".")[0] == "torch":  # TORCH_LOGS configures these.
+        package = logger.name.partition(".")[0]
+        if package == "torch":  # TORCH_LOGS configures these.
             continue
-        if _belongs_to_a_module(logger):  # Importing it in the rank adds its handlers again.
+        if package != "__main__" and package in sys.modules:
+            # Importing that module in the rank adds its handlers again.
             settings.append(LoggerSettings(logger.name, logger.level, True, ()))
         else:
-            handlers = tuple(filter(None, map(_describe, logger.handlers)))
+            handlers = tuple(filter(None, map(_maker_of, logger.handlers)))
             settings.append(LoggerSettings(logger.name, logger.level, logger.propagate, handlers))
     return settings
 
 
-def _belongs_to_a_module(logger: logging.Logger) -> bool:
-    package = logger.name.partition(".")[0]
-    return package != "__main__" and package in sys.modules
-
-
-def _describe(handler: logging.Handler) -> HandlerSettings | None:
-    """Return a handler's settings, or None if a rank cannot have a copy of it."""
+def _maker_of(handler: logging.Handler) -> HandlerMaker | None:
+    """Return a function that makes a copy of the handler, or None if a rank cannot have one."""
     # Only the two plain kinds are copied: any other may hold a connection or a widget.
     if type(handler) is logging.FileHandler:
         target = handler.baseFilename
@@ -53,7 +46,8 @@ def _describe(handler: logging.Handler) -> HandlerSettings | None:
     else:
         return None
     plain = type(handler.formatter) is logging.Formatter
-    return HandlerSettings(target, handler.level, handler.formatter if plain else None)
+    formatter = handler.formatter if plain else None
+    return functools.partial(_make_handler, target, handler.level, formatter)
 
 
 def apply_settings(settings: list[LoggerSettings]) -> None:
@@ -61,21 +55,22 @@ def apply_settings(settings: list[LoggerSettings]) -> None:
     for entry in settings:
         logger = logging.getLogger(entry.name)
         logger.setLevel(entry.level)
-        for handler in entry.handlers:
-            logger.addHandler(_make_handler(handler))
+        for make_handler in entry.handlers:
+            logger.addHandler(make_handler())
             logger.propagate = entry.propagate
     if logging.root.handlers:
         _let_basic_config_replace(list(logging.root.handlers))
 
 
-def _make_handler(settings: HandlerSettings) -> logging.Handler:
+def _make_handler(target: str, level: int, formatter: logging.Formatter | None) -> logging.Handler:
+    """Make a handler that writes to "stdout", to "stderr", or to the file at an absolute path."""
     handler: logging.Handler
-    if settings.target in ("stdout", "stderr"):
-        handler = logging.StreamHandler(getattr(sys, settings.target))
+    if target in ("stdout", "stderr"):
+        handler = logging.StreamHandler(getattr(sys, target))
     else:
-        handler = logging.FileHandler(settings.target, encoding="utf-8", delay=True)
-    handler.setLevel(settings.level)
-    handler.setFormatter(settings.formatter)
+        handler = logging.FileHandler(target, encoding="utf-8", delay=True)
+    handler.setLevel(level)
+    handler.setFormatter(formatter)
     return handler
 
 

@@ -5,8 +5,8 @@ see a rank that waits for a group which the others never create.
 """
 
 import itertools
+import queue
 import sys
-import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -27,6 +27,7 @@ class CallerStore:
         self._readers: dict[str, list[tuple[int, StoreRequest]]] = {}
 
     def handle(self, rank: int, request: StoreRequest) -> None:
+        """Answer a request. A "get" is answered only once its key has a value."""
         if request.action == "get":
             self._readers.setdefault(request.key, []).append((rank, request))
         else:
@@ -62,14 +63,12 @@ class RankStore(dist.Store):
         super().__init__()
         self._caller = caller
         self._request_ids = itertools.count()
-        self._waiting: dict[int, threading.Lock] = {}
-        self._answers: dict[int, object] = {}
+        self._answers: dict[int, queue.SimpleQueue[object]] = {}  # By the id of each open request.
 
     def _ask(self, action: StoreAction, key: str, value: bytes | int | None = None) -> Any:
         """Send a request, with what a report would say if the answer never came, and wait."""
         request_id, asker = next(self._request_ids), sys._getframe(2)
-        answered = self._waiting[request_id] = threading.Lock()
-        answered.acquire()
+        answer = self._answers[request_id] = queue.SimpleQueue()
         while asker.f_code.co_filename == __file__ and asker.f_back:
             asker = asker.f_back
         if asker.f_code.co_filename.endswith("distributed_c10d.py"):
@@ -78,14 +77,12 @@ class RankStore(dist.Store):
             activity = f"waits for the store's key {key.rpartition('/')[2]!r}"
         where = source.name_frame(asker)
         self._caller.send(StoreRequest(request_id, action, key, value, activity, where))
-        # `collectives/waits.py` knows this wait by the file of the innermost frame. With an Event
-        # in place of a bare lock, that would be threading.py.
-        answered.acquire()
-        return self._answers.pop(request_id)
+        # `collectives/waits.py` knows this wait by the file of the innermost frame. That is this
+        # file, because a `SimpleQueue` is written in C.
+        return answer.get()
 
     def answer(self, answer: StoreAnswer) -> None:
-        self._answers[answer.request_id] = answer.value
-        self._waiting.pop(answer.request_id).release()
+        self._answers.pop(answer.request_id).put(answer.value)
 
     def set(self, key: str, value: str | bytes) -> None:
         self._ask("set", key, value.encode() if isinstance(value, str) else value)

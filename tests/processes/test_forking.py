@@ -76,6 +76,6 @@ def test_a_server_that_dies(server):
     for call in (running.poll, lambda: server.fork(SLEEP)):
         with pytest.raises(ServerDied):
             call()
-    assert not server.is_alive() and server.close() == 3
+    assert not server.is_alive() and server.close() == 3 and not server.is_alive()
     running.close()
     eventually(lambda: not is_alive(process))

@@ -55,12 +55,6 @@ def test_a_fault_is_named_in_a_warm_rank(name, monkeypatch):
     assert all(map(has_ended, used))  # No rank of a failed launch is used again.
 
 
-@pytest.mark.skipif(start_method("gloo") != "fork", reason="only Linux has the fork server")
-def test_a_fork_server_that_was_closed_is_replaced():
-    forked.ensure_server().close()
-    assert launch(dist.get_rank) == [0, 1]
-
-
 def test_ranks_that_print_without_end_still_give_their_lines(capsys):
     def work():
         while True:

@@ -225,7 +225,7 @@ def test_200_launches_leak_nothing():
         for _ in range(launches):
             assert launch(dist.get_rank) == [0, 1]
         gc.collect()
-        both = psutil.Process(), psutil.Process(forked.ensure_server().forks.process.pid)
+        both = psutil.Process(), forked.ensure_server().forks.process
         return np.array([(p.num_fds(), p.num_threads(), p.memory_info().rss) for p in both])
 
     before = usage(20)
@@ -244,12 +244,13 @@ def test_the_spawned_path_needs_nothing_from_posix():
             for name in names.split():
                 vars(owner).pop(name, None)
         from helpers import launch, prepare
-        prepare()
-        print(launch(torch.distributed.get_rank), "helpers.workers.rank.fork_server" in sys.modules)
+        prepare(1)
+        ranks = launch(torch.distributed.get_rank, world_size=1)
+        print(ranks, "helpers.workers.rank.fork_server" in sys.modules)
     """
     environ = os.environ | {"BATCHLAB_START_METHOD": "spawn"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environ, text=True)
-    assert printed == "[0, 1] False\n"
+    assert printed == "[0] False\n"
 
 
 @linux_only

@@ -19,6 +19,7 @@ import atexit, os, pathlib, sys, pytest, torch, torch.distributed as dist
 from helpers import course, launch
 
 def train():
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(course.mlp())
     share = course.batches(8, 5, rank=dist.get_rank(), world_size=dist.get_world_size())
@@ -102,11 +103,11 @@ def printed_by(nodes, *command, **options):
 def test_launch_joins_the_job(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (script := tmp_path / "joining.py").write_text(JOINING)
-    printed_by(1, script, tmp_path / "one")
-    printed_by(2, script, tmp_path / "two")
-    expected = torch.load(tmp_path / "one0.pt")
+    printed_by(2, script, tmp_path / "rank")
+    exec(JOINING, without_torchrun := {"__name__": "joining"})
+    expected = launch(without_torchrun["train"])
     assert len(expected) == 2
-    for name in ("one1", "two0", "two1"):
+    for name in ("rank0", "rank1"):
         torch.testing.assert_close(torch.load(tmp_path / f"{name}.pt"), expected, rtol=0, atol=0)
 
 
