@@ -152,11 +152,11 @@ class _MixedDtypes(TorchFunctionMode):
             recomputing = self.was_used and torch._C._current_graph_task_id() != -1
             if not (self.open_blocks or recomputing) or in_place or "type" not in str(error):
                 raise
-        args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, _in_fp32, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _in_fp32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 

@@ -38,7 +38,9 @@ def redirect_cuda() -> Iterator[None]:
         keep_active(_Redirect(), patches)
         patches.wrap(DeviceContext, "__init__", default_device)  # `with torch.device("cuda"):`
         patches.wrap(torch, "load", load)
-        patches.wrap(torch, "set_default_tensor_type", lambda stock, kind: stock(_on_cpu(kind)))
+        patches.wrap(
+            torch, "set_default_tensor_type", lambda stock, kind: stock(_cpu_tensor_type(kind))
+        )
         patches.set(torch, "Generator", GeneratorOnCPU)
         # PyTorch checks that the argument is a real stream before any mode sees the call.
         patches.set(Tensor, "record_stream", lambda _tensor, _stream: None)
@@ -51,7 +53,7 @@ def _cpu_for_gpu(device: object) -> Any:
     return "cpu" if names_a_gpu(device) else device
 
 
-def _on_cpu(tensor_type: object) -> object:
+def _cpu_tensor_type(tensor_type: object) -> object:
     """Turn a name such as "torch.cuda.FloatTensor" into "torch.FloatTensor"."""
     return tensor_type.replace(".cuda.", ".") if isinstance(tensor_type, str) else tensor_type
 
@@ -97,7 +99,7 @@ class _Redirect(TorchFunctionMode):
         if func is Tensor.to or func is torch._C._nn._parse_to:  # The latter serves `Module.to`.
             args = [_cpu_for_gpu(value) for value in args]
         elif func is Tensor.type and isinstance(args[-1], str):
-            args = args[0], _on_cpu(args[-1])
+            args = args[0], _cpu_tensor_type(args[-1])
         if names_a_gpu(kwargs.get("device")):
             kwargs = {**kwargs, "device": "cpu"}
         if kwargs.get("pin_memory"):

@@ -97,7 +97,7 @@ def predict(
 def predict_step(
     model: nn.Module, batch: object, step: TrainingStep, gpu: str | GPU | None = None
 ) -> Prediction:
-    """`predict`, for a caller that holds a `TrainingStep`."""
+    """Do what `predict` does, for a caller that holds a `TrainingStep`."""
     gpu = find_gpu(gpu)
     return evaluate(trace_step(model, batch, step, gpu), gpu)
 
@@ -136,9 +136,19 @@ def evaluate(trace: Trace, gpu: GPU | None) -> Prediction:
     )
 
 
+def fits_on(gpu: GPU, trace: Trace) -> bool:
+    """Give only `evaluate(trace, gpu).fits`. It is quicker, as it stops when memory runs out."""
+    events = add_workspaces(trace.events, trace.calls, gpu)
+    try:
+        _replay(repeat_last_step(events, _REPLAYED_STEPS - events[-1].step), gpu.capacity)
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
 def _growth(events: Sequence[Event]) -> tuple[str, ...]:
     """Return a note if the step after the steady one leaves 1 MiB or more behind."""
-    # After the steady step, a step that leaves more than it found will do so every time.
+    # Such a step will do so every time.
     left = sum(event.nbytes for event in events if event.step == STEADY_STEP + 1)
     if left < MiB:
         return ()
@@ -149,6 +159,7 @@ def _growth(events: Sequence[Event]) -> tuple[str, ...]:
 
 
 def _convolutions(trace: Trace) -> tuple[Convolution, ...]:
+    """List the steady step's convolutions, each with its distance from the peak."""
     totals = list(accumulate(event.nbytes for event in trace.events))
     peak = max(n for n, e in zip(totals, trace.events, strict=True) if e.step >= STEADY_STEP)
     found = []

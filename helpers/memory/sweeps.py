@@ -12,7 +12,7 @@ from helpers.guards.guarding import guarded
 from helpers.memory.events import Event
 from helpers.memory.gpus import GPU, find_gpu
 from helpers.memory.meta_cuda.shapes import resizer
-from helpers.memory.prediction import evaluate
+from helpers.memory.prediction import evaluate, fits_on
 from helpers.memory.report import Prediction
 from helpers.memory.step import TrainingStep
 from helpers.memory.tracing import Trace, trace_step
@@ -97,7 +97,7 @@ class BatchSizes:
             return self._largest_under(nbytes)
         if self.gpu is None:
             raise ValueError("largest_batch needs a limit: pass gpu= to Sweep, or a byte count")
-        size = self._largest_that_fits(self._largest_under(self.gpu.capacity))
+        size = self._largest_that_fits(self.gpu, self._largest_under(self.gpu.capacity))
         if self._line and size >= _SMALLEST and self._is_off_the_line(self._line, size):
             self._line = None
             self._at.cache_clear()
@@ -144,24 +144,24 @@ class BatchSizes:
             previous, size = size, int(max(low + 1, min(aim, high - 1, 16 * low)))
         return low
 
-    def _largest_that_fits(self, upper: int) -> int:
+    def _largest_that_fits(self, gpu: GPU, upper: int) -> int:
         """Find the largest batch that the allocator has room for, searching down from `upper`.
 
         Fragmentation is erratic: a batch can fit where a smaller one does not. So the sizes just
         under `upper` are tried one by one, if a line between two traces can rule most of them out
         cheaply. A size is accepted only after its own prediction.
         """
-        guide = None
-        if self._line is None and upper >= 4 * _SMALLEST:
+        guide = self._line
+        if guide is None and upper >= 4 * _SMALLEST:
             guide = _TraceLine((upper // 2, self._trace(upper // 2)), (upper, self._trace(upper)))
 
         def fits(size: int) -> bool:
             guess = guide.at(size) if guide and size >= _SMALLEST else None
-            if guess is not None and not evaluate(guess, self.gpu).fits:
+            if guess is not None and not fits_on(gpu, guess):
                 return False
             return bool(self._predict_or_use_two(size).fits)
 
-        is_cheap = self._line or (guide and guide.at(upper))
+        is_cheap = guide and guide.at(upper)
         found = _search_down(upper, fits, _TRIED_ONE_BY_ONE if is_cheap else 4)
         # The guide may have ruled out a size that fits.
         while found + 1 < _LARGEST and self._predict_or_use_two(found + 1).fits:

@@ -194,9 +194,9 @@ def test_what_fsdp_refuses_is_refused():
 
 
 def test_a_sweep_finds_a_larger_batch_under_fsdp():
-    gpu = memory.GPU("small", 64 * 2**20, context=0)
+    gpu = memory.GPU("small", 160 * 2**20, context=0)
     with torch.device("meta"):
-        model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(24)))
-        batch = torch.empty(2, 256), torch.empty(2, dtype=torch.long)
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(6)))
+        batch = torch.empty(2, 1024), torch.empty(2, dtype=torch.long)
     sweep = partial(memory.Sweep, model, batch, optimizer=ADAM, devices=8, gpu=gpu)
     assert sweep(strategy="fsdp").largest_batch() > sweep(strategy="ddp").largest_batch()

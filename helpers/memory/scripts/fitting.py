@@ -9,7 +9,7 @@ from functools import cache
 
 from helpers.memory.gpus import GPU, GPUS, find_gpu
 from helpers.memory.meta_cuda.notes import PredictionError
-from helpers.memory.prediction import evaluate
+from helpers.memory.prediction import evaluate, fits_on
 from helpers.memory.remedies import Remedy, Settings, find_remedies, with_effect
 from helpers.memory.report import Prediction
 from helpers.memory.scripts.process import Job, ScriptProcess, Traced, Variant
@@ -180,6 +180,6 @@ class _Predictor:
         for gpu in sorted(GPUS.values(), key=lambda gpu: gpu.capacity):
             has_room = gpu.capacity > prediction.peak_allocated - prediction.by_kind["workspaces"]
             is_alike = gpu.capability >= (8, 0) or not is_modern
-            if has_room and is_alike and evaluate(self._own.trace, gpu).fits:
+            if has_room and is_alike and fits_on(gpu, self._own.trace):
                 return gpu.name
         return None

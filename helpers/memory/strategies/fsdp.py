@@ -62,6 +62,7 @@ class FullyShard(Strategy):
         self.all_reduced: list[Tensor] = []  # A hybrid mesh keeps these until backward ends.
         self.order: list[_Unit] = []  # Of the forward passes. Backward fetches ahead by it.
         # FSDP keeps the last buffer of each kind while the next unit runs, so that they overlap.
+        # Nothing reads these two: holding a buffer here keeps it counted.
         self.last_received: Tensor | None = None
         self.last_sent: Tensor | None = None
 
