@@ -131,9 +131,9 @@ class MetaAsCuda(TorchFunctionMode):
         self._tracer.notes.add('Assumed: a variable that holds "cpu" stands for the GPU')
         return True
 
-    def _cuda(self, _: Stock, tensor: Tensor, /, *args: object, **kwargs: Any) -> Tensor:
+    def _cuda(self, _: Stock, tensor: Tensor, /, *args: object, **kwargs: object) -> Tensor:
         layout = kwargs.get("memory_format", torch.preserve_format)
-        return tensor.to(META, copy=self._is_on_host(tensor), memory_format=layout)
+        return self._to(Tensor.to, tensor, CUDA, memory_format=layout)
 
     def _cpu(self, stock: Stock, tensor: Tensor, /, *args: object, **kwargs: object) -> Tensor:
         # Autograd could not send a gradient from the CPU back to a meta tensor.

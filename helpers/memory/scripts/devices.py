@@ -81,15 +81,6 @@ class ScriptDevices(MetaAsCuda):
     def _device_for_modules(self, named: torch.device) -> torch.device:
         return META if named.type == "cuda" else named
 
-    def _upload(self, move: Stock, tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
-        moved = move(self.before_upload(tensor), *args, **kwargs)
-        if not tensor.is_meta:
-            self._tracer.count(moved, "inputs")
-        return moved
-
-    def _cuda(self, stock: Stock, tensor: Tensor, /, *args: object, **kwargs: object) -> Tensor:
-        return self._upload(partial(super()._cuda, stock), tensor, *args, **kwargs)
-
     def _cpu(self, stock: Stock, tensor: Tensor, /, *args: object, **kwargs: object) -> Tensor:
         if self._is_on_host(tensor):
             return tensor
@@ -107,7 +98,10 @@ class ScriptDevices(MetaAsCuda):
             named = args[0]
         if isinstance(named, str | int | torch.device):
             if self._means_gpu(named):
-                return self._upload(partial(super()._to, stock), tensor, *args, **kwargs)
+                moved = super()._to(stock, self.before_upload(tensor), *args, **kwargs)
+                if not tensor.is_meta:
+                    self._tracer.count(moved, "inputs")
+                return moved
             tensor = self._cpu(Tensor.cpu, tensor)
         move = partial(super()._to, stock, tensor, *args, **kwargs)
         return self._on_host(move) if self._is_on_host(tensor) else move()

@@ -1,6 +1,5 @@
 """The strategies that keep the whole model on each GPU: one GPU, DataParallel, DDP and ZeRO-1."""
 
-import heapq
 import math
 from collections.abc import Iterable
 
@@ -136,13 +135,12 @@ class Zero1(DDP):
         that has the fewest elements so far.
         """
         parameters = sorted(self.model.parameters(), key=lambda p: -p.numel())
-        ranks = range(min(self.step.devices, len(parameters)))
-        shares: list[list[nn.Parameter]] = [[] for _ in ranks]
-        loads = [(0, rank) for rank in ranks]
+        loads = [0] * min(self.step.devices, len(parameters))
+        shares: list[list[nn.Parameter]] = [[] for _ in loads]
         for parameter in parameters:
-            load, rank = loads[0]
+            rank = loads.index(min(loads))
             shares[rank].append(parameter)
-            heapq.heapreplace(loads, (load + parameter.numel(), rank))
+            loads[rank] += parameter.numel()
         return max(shares, key=trained_bytes)
 
     def notes(self) -> tuple[str, ...]:
