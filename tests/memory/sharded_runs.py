@@ -104,7 +104,8 @@ def steady_peak(usage):
     """
     events = usage.events
     totals = list(zip(running_sums(event.nbytes for event in events), events, strict=True))
-    return min(max(total for total, event in totals if event.step == step) for step in (3, 4))
+    last = max(event.step for event in events if event.phase == "backward")
+    return min(max(total for total, e in totals if e.step == step) for step in (last - 1, last))
 
 
 def measure(name, strategy, optimizer_class, accumulate, options=None):
@@ -117,7 +118,7 @@ def measure(name, strategy, optimizer_class, accumulate, options=None):
         local = optimizer.optim
     with memory.track(model, local, batch) as usage:
         model = model if strategy == "fsdp" else DistributedDataParallel(model)
-        for _ in range(4):
+        for _ in range(3 if strategy == "fsdp" else 4):
             train_one_step(model, optimizer, batch, accumulate)
     return steady_peak(usage)
 

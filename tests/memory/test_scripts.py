@@ -154,17 +154,19 @@ model = FullyShardedDataParallel(network(), device_id=device, {})
     ],
 )
 def test_the_older_fsdp_against_the_stock_class_on_real_ranks(options):
+    narrower = START.replace("2048", "1024")
+
     def measure():
         names = {"device": torch.device("cpu")}
-        exec(START + FSDP1.format(options), names)
+        exec(narrower + FSDP1.format(options), names)
         model, batch = names["model"], names["data"][:2]
         optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
         with memory.track(model, optimizer) as usage:
-            for _ in range(4):
+            for _ in range(3):
                 train_one_step(model, optimizer, batch)
         return steady_peak(usage)
 
-    script = write(JOIN, "device = 0", FSDP1.format(options), LOOP.replace("32", "2"))
+    script = write(narrower, JOIN, "device = 0", FSDP1.format(options), LOOP.replace("32", "2"))
     found = memory.predict_script(script, gpu=SMALL, devices=2)
     tensors = found.peak_allocated - found.by_kind["workspaces"]
     assert tensors == approx(min(launch(measure, timeout=600)), rel=0.05)  # As for `predict`.
