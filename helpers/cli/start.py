@@ -57,7 +57,7 @@ def split_off_lab_options(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _is_ours(option: str) -> bool:
-    """As in argparse, the start of a flag's name is enough."""
+    """Say whether this is one of our flags. As in argparse, the start of its name is enough."""
     return option == "-h" or any(flag.startswith(option) for flag in _OWN_FLAGS)
 
 

@@ -12,7 +12,8 @@ from helpers.course.images import fashion_mnist
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """The course's steps are so short that, on a busy machine, more threads make them slower."""
+    """Use one thread in this block."""
+    # The course's steps are so short that, on a busy machine, more threads make them slower.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -114,7 +114,8 @@ def _draw_comparisons(sheet: Axes, top: float, comparisons: list[Comparison]) ->
 
 
 def _describe(report: Rehearsal) -> str:
-    """The samples' numbers are left out: with no seed, they differ from run to run."""
+    """Write the figure's alt text."""
+    # The samples' numbers are left out: with no seed, they differ from run to run.
     same = [row.what for row in report.comparisons if all(row.agreed)]
     differ = [row.what for row in report.comparisons if not all(row.agreed)]
     description = "A row of numbered boxes shows the first samples of each device."

@@ -45,7 +45,7 @@ class Outcome:
     reduced_the_loss: bool
 
     def seen_mistakes(self, result: Tensor | None) -> dict[str, Tensor | None]:
-        """For `known`: what the rank was seen to do, which explains a wrong result."""
+        """Return advice for the mistakes that the rank was seen to make, to pass as `known`."""
         return {_REDUCED_THE_LOSS: result} if self.reduced_the_loss else {}
 
 

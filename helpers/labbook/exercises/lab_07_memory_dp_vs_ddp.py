@@ -82,7 +82,7 @@ def largest_batch(answer: Answer) -> None:
         return 300_000 + 6000 * batch
 
     def curved(batch: int) -> int:
-        """As with a contrastive loss, on a batch that is padded to a multiple of 8."""
+        """Return the bytes under a contrastive loss, with the batch padded to a multiple of 8."""
         padded = -(-batch // 8) * 8
         return linear(padded) + 4 * padded**2
 

@@ -105,7 +105,7 @@ class _ModelledGPU:
         self._workspace = 40  # What the chosen algorithm needs.
 
     def synchronize(self, device: object = None) -> None:
-        """A model has nothing to wait for."""
+        """Do nothing, since this model of a GPU has no queue to wait for."""
 
     def empty_cache(self) -> None:
         self._pool.empty_cache()

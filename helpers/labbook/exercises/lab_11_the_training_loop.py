@@ -104,7 +104,8 @@ def _draws_after_seeding(answer: Answer, epochs: int) -> list[dict[int, tuple[fl
 
 
 def _hash_in_another_process(stock: Callable[[object], int], value: object) -> int:
-    """Python salts the hashes of strings anew at each start. A forked rank keeps the salt."""
+    """Return `hash(value)` as a newly started Python might."""
+    # Python salts the hashes of strings anew at each start. A forked rank keeps the salt.
 
     def salted(part: object) -> object:
         if type(part) is tuple:
@@ -296,7 +297,7 @@ def _watch_job(answer: Answer, model: nn.Module, data: _Zeros, epochs: int, path
 
 
 def _require_the_same_task(case: Case, jobs: list[_Job], samples: int, epochs: int) -> None:
-    """A fault must be fixed, and not removed together with its feature."""
+    """Reject an answer that removes a faulty feature instead of fixing it."""
     reads = sorted(index for job in jobs for index in job.reads)
     case.require(
         reads == sorted(epochs * list(range(samples))) and all(job.noise for job in jobs),

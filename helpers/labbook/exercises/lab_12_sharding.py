@@ -187,7 +187,7 @@ def _fits_up_to(limits: dict[str, int], strategy: str, batch: int, accumulate: i
 
 
 def _ask(fits: Fits, strategy: str, per_device_batch: float, accumulate: float) -> bool:
-    """The learner's `fits`, which takes keywords and refuses what `predict` would."""
+    """Be the `fits` that an answer is given. It takes keywords, and refuses what `predict` does."""
     if strategy not in STRATEGIES or not all(map(_is_count, (per_device_batch, accumulate))):
         raise ValueError(
             "fits needs one of the three strategies and two whole numbers from 1, "

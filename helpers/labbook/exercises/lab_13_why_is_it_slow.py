@@ -20,7 +20,7 @@ Part = tuple[float, int]  # Of a bucket or a layer: its seconds in backward, and
 
 
 def _step(buckets: Sequence[Part], link: dict[str, float], *, mistake: str = "") -> float:
-    """The time from the start of backward to the end of the last all-reduce."""
+    """Return the seconds from the start of backward to the end of the last all-reduce."""
     n, ready, free = link["ranks"], 0.0, 0.0
     for seconds, nbytes in buckets:
         traffic = 1 if mistake == "ring" else 2 * (n - 1) / n

@@ -204,7 +204,8 @@ def _check_gradients(case: Case, step: StepEvents, ranks: int, what: str) -> Non
 
 
 def _draw_all_reduces(step: StepEvents, right: list[int]) -> object:
-    """`right` has the bytes of each all-reduce. Each starts when that many more are ready."""
+    """Draw when the answer's all-reduces start, beside when they should."""
+    # `right` has the bytes of each all-reduce. Each starts when that many more are ready.
     from helpers import views
 
     ready = [0, *accumulate(step.ready)]

@@ -49,7 +49,7 @@ def oom_cause(answer: Answer) -> None:
 def _cause_and_reason(
     request: int, capacity: int, free: int, allocated: int, cached: int
 ) -> tuple[str, str]:
-    """The rules as the lab's text gives them. They are a simpler form of `read_oom`'s."""
+    """Find a message's cause by the lab's rules, which are a simpler form of `read_oom`'s."""
     outside = capacity - free - allocated - cached
     passed_over = ""
     for cause, name, spare in [
