@@ -110,6 +110,7 @@ class Fork:
     def __init__(self, line: Connection) -> None:
         self._line = line
         self._pid: int | None = None
+        self._is_killed = False
 
     def has_started(self) -> bool:
         """Return whether `pid` would answer at once. Before that, the server is still importing."""
@@ -136,19 +137,19 @@ class Fork:
             raise ServerDied from error
 
     def kill(self) -> None:
-        """Kill the fork's process group, if the fork has started. `close` then has less to wait."""
+        """Begin `close`, and return at once. Several forks can then end at the same time."""
         with contextlib.suppress(OSError):
-            if not self._line.closed and self.has_started():
+            if not self._is_killed and self.has_started():
                 kill_tree(self.pid, only_its_group=True)
+                self._line.send("reap")
+                self._is_killed = True
 
     def close(self) -> None:
         """Kill the fork's process group, and wait until the fork has gone."""
         self.kill()
         with self._line, contextlib.suppress(EOFError, OSError):
-            if self._pid is not None:
-                self._line.send("reap")
-                while True:  # The server closes its end once it has reaped the fork.
-                    self._line.recv()
+            while self._is_killed:  # The server closes its end once it has reaped the fork.
+                self._line.recv()
 
 
 def serve(
