@@ -52,6 +52,8 @@ def test_closing_a_fork_ends_it_and_no_other(server):
     pid = first.pid
     first.close()
     assert not psutil.pid_exists(pid) and [fork.poll() for fork in others] == [None] * 3
+    for fork in others:
+        fork.close()
 
 
 def test_the_caller_need_not_wait_for_a_server_that_still_imports(server):
