@@ -35,6 +35,8 @@ def use_cuda_kernels(patches: Patches, capability: tuple[int, int], notes: Notes
     These operators choose a path by the device, before autograd records anything. So they are
     replaced at autograd's level, and only for meta tensors.
     """
+    from torch._dynamo import eval_frame  # It takes over a second to import.
+
     kernels: dict[str, Stock] = {
         "dropout": _dropout,
         "scaled_dot_product_attention": partial(_attention, capability, notes),
@@ -53,7 +55,6 @@ def use_cuda_kernels(patches: Patches, capability: tuple[int, int], notes: Notes
         patches.set(optimizers, f"_get_{kind}_kernels_supported_devices", lambda: ["meta"])
     patches.set(nn.SyncBatchNorm, "forward", _sync_batch_norm)
     # Each compiled function asks this for its compiler when it is called. None means eager.
-    eval_frame = import_module("torch._dynamo.eval_frame")
     patches.set(eval_frame, "_callback_from_stance", partial(_stay_eager, notes))
 
 
