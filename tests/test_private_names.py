@@ -146,6 +146,7 @@ def owners():
         (import_module("transformers").PreTrainedModel, "_keep_in_fp32_modules_strict"),
         (import_module("torch.distributed.optim").ZeroRedundancyOptimizer, "_partition_parameters"),
         (import_module(FSDP_GROUPS).FSDPParamGroup, "_validate_no_meta_params"),
+        (import_module("torch._dynamo.eval_frame"), "_callback_from_stance"),
     ]
 
 
