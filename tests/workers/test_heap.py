@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from helpers.workers.rank.reuse.heap import addresses
-
 PROGRAM = """
 import abc, collections, functools, sys, threading
 from helpers.workers.rank.reuse.heap import HeapSnapshot
@@ -78,9 +76,3 @@ main()
 def test_every_kind_of_object_is_put_back():
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-
-
-def test_addresses_are_the_ids_of_a_lists_items():
-    items = [None, 1.5, "x", []]
-    assert memoryview(addresses(items)).cast("P").tolist() == [id(item) for item in items]
-    assert addresses([]) == b""

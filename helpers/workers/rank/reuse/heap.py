@@ -9,7 +9,6 @@ Replacing the rank after any change is no alternative, since every launch change
 """
 
 import abc
-import ctypes
 import functools
 import gc
 import operator
@@ -34,7 +33,6 @@ _NOT_WATCHED = {
 }
 # Functions get a dict on first use, but there are too many to give each one now.
 _HAVE_NO_DICT = {dict, list, types.CellType, types.FunctionType}
-_POINTER = ctypes.sizeof(ctypes.c_void_p)
 _EMPTY = object()  # Stands for a slot or a cell that has no value.
 
 
@@ -76,8 +74,7 @@ class HeapSnapshot:
         for obj in objects:
             by_class.setdefault(id(type(obj)), []).append(obj)
         for alike in by_class.values():
-            block = _FunctionBlock if type(alike[0]) is types.FunctionType else _Block
-            self._blocks += [block(alike[i : i + _BLOCK]) for i in range(0, len(alike), _BLOCK)]
+            self._blocks += [_Block(alike[i : i + _BLOCK]) for i in range(0, len(alike), _BLOCK)]
 
     def _empty_limited_caches(self) -> None:
         for function in self._limited_caches:
@@ -166,8 +163,7 @@ class _Block:
     def remember(self) -> None:
         self._counts = list(map(len, map(gc.get_referents, self._objects)))
         self._contents: list[Any] = list(map(self._copy, self._objects))
-        self._pointers = self._read_pointers()  # This keeps them alive, so no address is reused.
-        self._fingerprint = self._read_fingerprint()
+        self._pointers = self._read_pointers()
 
     def _read_pointers(self) -> list[object]:
         pointers = gc.get_referents(*self._objects)
@@ -176,11 +172,8 @@ class _Block:
             pointers += map(next, map(dict.__reversed__, self._objects), repeat(None))
         return pointers
 
-    def _read_fingerprint(self) -> bytes:
-        return addresses(self._read_pointers())
-
     def has_changed(self) -> bool:
-        return self._read_fingerprint() != self._fingerprint
+        return not _identical(self._read_pointers(), self._pointers)
 
     def changed_entries(self) -> Iterator[tuple[object, list[object], object]]:
         """Yield each changed object, with its earlier pointers and contents."""
@@ -190,32 +183,6 @@ class _Block:
             same_keys = not self._are_dicts or _identical(dict.keys(obj), contents)
             if not (same_keys and _identical(gc.get_referents(obj), pointers)):
                 yield obj, pointers, contents
-
-
-class _FunctionBlock(_Block):
-    """A block of functions, compared by the bytes of their C structs.
-
-    A function has all its pointers in one struct, and reading that is much quicker.
-    """
-
-    def __init__(self, objects: list[object]) -> None:
-        header = object.__basicsize__  # It has the reference count, which changes all the time.
-        fields = ctypes.c_char * (types.FunctionType.__basicsize__ - header)
-        self._structs = [fields.from_address(id(function) + header) for function in objects]
-        super().__init__(objects)
-
-    def _read_fingerprint(self) -> bytes:
-        return b"".join(self._structs)  # type: ignore[arg-type]
-
-
-def addresses(items: list[object]) -> bytes:
-    """Return the ids of a list's items, as bytes: two million take a millisecond this way.
-
-    A list in CPython ends with two fields: a pointer to an array of its items, and the capacity.
-    Without this and `_FunctionBlock`, the comparison after each launch takes 1.6 times as long.
-    """
-    array = ctypes.c_void_p.from_address(id(items) + list.__basicsize__ - 2 * _POINTER).value
-    return ctypes.string_at(array, len(items) * _POINTER) if array else b""
 
 
 def _identical(first: Collection[object], second: Collection[object]) -> bool:
