@@ -20,6 +20,10 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+
+# DDP imports this later. Its default arguments would then keep the process group alive, and a
+# thread of gloo's that still runs can abort Python as it exits.
+import torch.distributed.nn.functional
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset

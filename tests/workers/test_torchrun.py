@@ -112,6 +112,15 @@ def test_launch_joins_the_job(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names in /proc")
+def test_train_ddp_ends_gloos_threads_before_python_exits():
+    program = f"""import glob, runpy
+runpy.run_path({train_ddp.__file__!r}, run_name="__main__")
+assert not any("gloo" in open(name).read() for name in glob.glob("/proc/self/task/*/comm"))"""
+    printed_by(1, "-c", program, "--cpu", "--epochs=1", ranks=1, with_torchrun=False)
+
+
+@pytest.mark.slow
 def test_two_nodes_resumed_equal_one_node_unbroken(tmp_path):
     command = train_ddp.__file__, "--cpu", "--accumulate=2", "--amp=bf16", "--warm-up=1.5"
     command += ("--checkpoint",)
