@@ -33,7 +33,7 @@ from helpers.usercode.generators import seed_everything
 from helpers.usercode.ownership import is_users
 from helpers.workers import torchrun
 from helpers.workers.launcher import prepare
-from helpers.workers.startup import preloaded, start_method
+from helpers.workers.startup import preloaded
 
 if TYPE_CHECKING:  # It takes a second to import.
     from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -218,9 +218,9 @@ def _libraries_of(model: nn.Module, *functions: object) -> list[str]:
         for name, file in files.items()
         if file and not is_users(file) and name.split(".")[0] not in ("torch", "helpers")
     ]
-    # A warm rank that imports this module during a launch cannot be reset, so each of an audit's
-    # launches would wait for new Pythons. A forked rank just imports it, and saves a second server.
-    return [*libraries, __name__] if libraries or start_method("gloo") == "spawn" else []
+    # Our own module too. Each forked rank would import it again, and a warm rank that imports it
+    # during a launch cannot be reset.
+    return [*libraries, __name__]
 
 
 def _why_not_run(model: nn.Module, most_ranks: int, devices: int) -> str | None:

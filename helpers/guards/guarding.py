@@ -78,6 +78,13 @@ def guarded() -> Iterator[Guard]:
         _release(guard)
 
 
+def prepare_for_forks() -> None:
+    """Search the imported modules for functions to wrap now, so that no fork has to do it again."""
+    # It takes each fork a quarter of a second, since touching an object copies its page.
+    with guarded():
+        pass
+
+
 def describe_skipped(guard: Guard) -> list[str]:
     """Say what was not run, in one sentence for each command or request."""
     return [

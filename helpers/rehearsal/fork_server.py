@@ -21,7 +21,7 @@ from typing import NoReturn
 import numpy.random
 import torch
 
-from helpers.guards.guarding import guarded
+from helpers.guards.guarding import prepare_for_forks
 from helpers.processes import forking
 from helpers.rehearsal import setup
 from helpers.rehearsal.events import Plan
@@ -59,8 +59,7 @@ def _import_libraries(request: Request) -> None:
             break
         with contextlib.suppress(Exception):  # The script meets the error itself.
             exec(ast.unparse(statement), {})
-    with guarded():  # The guards search each module once. Here, that is once for all ranks.
-        pass
+    prepare_for_forks()
     gc.freeze()  # The collector then leaves these objects alone, and their pages stay shared.
     gc.enable()
 

@@ -1,7 +1,9 @@
 """The program of the fork server (Linux), whose forks become ranks."""
 
+import functools
 import resource
 import shutil
+import sys
 from typing import NoReturn
 
 from helpers.processes import forking
@@ -27,8 +29,15 @@ def _become_rank(_request: Request) -> NoReturn:
 def _preload(request: Request) -> None:
     modules, _ = request
     if modules:
-        import_all(modules)
-        shutdown.forget_library_exit_handlers()
+        _import_once(modules)
+
+
+@functools.cache
+def _import_once(modules: tuple[str, ...]) -> None:
+    import_all(modules)
+    if guarding := sys.modules.get("helpers.guards.guarding"):  # As for `audit` and `rehearse`.
+        guarding.prepare_for_forks()
+    shutdown.forget_library_exit_handlers()
 
 
 def _remove_scratch(request: Request) -> None:
