@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from helpers import launch
 from helpers.processes.loopback import loopback_interface
 from labs import train_ddp
+from tests.material import LESSONS, code_cells
 
 JOINING = """
 import atexit, os, pathlib, sys, pytest, torch, torch.distributed as dist
@@ -111,13 +112,23 @@ def test_launch_joins_the_job(tmp_path, monkeypatch):
         torch.testing.assert_close(torch.load(tmp_path / f"{name}.pt"), expected, rtol=0, atol=0)
 
 
+def script_of_lesson_02():
+    [path] = (path for path in LESSONS if path.name.startswith("02_"))
+    [cell] = (cell for cell in code_cells(path) if "course.torchrun(" in cell.source)
+    return cell.source.split('"""')[1]
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names in /proc")
-def test_train_ddp_ends_gloos_threads_before_python_exits():
-    program = f"""import glob, runpy
-runpy.run_path({train_ddp.__file__!r}, run_name="__main__")
+@pytest.mark.parametrize("name", ["train_ddp.py", "lesson 02"])
+def test_our_scripts_end_gloos_threads_before_python_exits(name):
+    program = f"import runpy; runpy.run_path({train_ddp.__file__!r}, run_name='__main__')"
+    if name == "lesson 02":
+        program = script_of_lesson_02()
+    program += """
+import glob
 assert not any("gloo" in open(name).read() for name in glob.glob("/proc/self/task/*/comm"))"""
-    printed_by(1, "-c", program, "--cpu", "--epochs=1", ranks=1, with_torchrun=False)
+    printed_by(1, "-c", program, "--cpu", "--epochs=1", with_torchrun=False)
 
 
 @pytest.mark.slow
