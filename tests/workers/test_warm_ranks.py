@@ -1,6 +1,7 @@
 """Where ranks are spawned, they are used again, and the next launch cannot tell."""
 
 import gc
+import multiprocessing
 import os
 import random
 import subprocess
@@ -132,6 +133,26 @@ def test_a_loader_with_workers_keeps_its_rank():
     pid, loaded = on_one_rank(load)
     assert loaded == [0, 1] and settled_pool().problems == []
     assert on_one_rank(load) == (pid, loaded)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no resource tracker")
+def test_a_queue_whose_thread_ends_late_keeps_its_rank(capsys):
+    """On a busy machine, the threads of a DataLoader's queues outlive its loop."""
+
+    class SlowToSend:
+        def __reduce__(self):
+            time.sleep(0.3)
+            return int, ()
+
+    def close_without_waiting():
+        queue = multiprocessing.get_context("spawn").Queue()
+        queue.put(SlowToSend())
+        queue.cancel_join_thread()
+        queue.close()
+
+    pid, _ = on_one_rank(close_without_waiting)
+    assert settled_pool().problems == []
+    assert on_one_rank(int)[0] == pid and capsys.readouterr() == ("", "")
 
 
 def test_random_numbers_differ_between_ranks_and_launches():

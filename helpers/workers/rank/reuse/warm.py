@@ -9,6 +9,8 @@ import importlib.machinery
 import io
 import os
 import sys
+import threading
+import time
 import traceback
 import types
 import warnings
@@ -44,6 +46,7 @@ COMMON_MODULES = (
     "wrapt",  # The guards import it, and with them `helpers.memory`.
 )
 MOST_GROWTH = 256 * 2**20  # Bytes. An idle rank must not sit on the memory of a large launch.
+_SECONDS_FOR_QUEUES = 2  # The thread of a queue that was left open never ends.
 _CAN_CARRY_STATE = (types.FunctionType, types.ModuleType, type, torch.Tensor, io.IOBase)
 _TIDYING_MODULES = (None, "weakref", "_weakrefset", "logging")
 
@@ -89,13 +92,26 @@ def _serve_launch(listener: Listener, raw_output: int) -> None:
     # NumPy and `decimal` keep their options in context variables, which end with this context.
     outcome = contextvars.copy_context().run(run_job, listener)
     if isinstance(outcome, Returned):
-        _stop_resource_tracker()
-        # Only the end of this process stops the threads and children that a launch has left.
-        # Two of the threads are ours: this one, and the listener.
-        left_running = len(sys._current_frames()) > 2 or has_children()
-        outcome = dataclasses.replace(outcome, reusable=not left_running)
+        outcome = dataclasses.replace(outcome, reusable=_nothing_is_left_running())
         os.write(raw_output, END_OF_RAW_OUTPUT.encode())
     listener.caller.send(outcome)
+
+
+def _nothing_is_left_running() -> bool:
+    """Stop what `multiprocessing` has left, and say whether this process is then alone again.
+
+    Only the end of this process stops the other threads and children that a launch has left.
+    """
+    # A DataLoader closes its queues, but does not wait for their threads.
+    deadline = time.monotonic() + _SECONDS_FOR_QUEUES
+    for thread in threading.enumerate():
+        if thread.name == "QueueFeederThread":
+            thread.join(deadline - time.monotonic())
+    if len(sys._current_frames()) > 2:  # Two threads are ours: this one, and the listener.
+        return False
+    # This must come after the threads. One that frees a lock would start the tracker again.
+    _stop_resource_tracker()
+    return not has_children()
 
 
 def _stop_resource_tracker() -> None:
