@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -153,6 +154,17 @@ def test_a_queue_whose_thread_ends_late_keeps_its_rank(capsys):
     pid, _ = on_one_rank(close_without_waiting)
     assert settled_pool().problems == []
     assert on_one_rank(int)[0] == pid and capsys.readouterr() == ("", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no resource tracker")
+def test_a_result_arrives_when_the_resource_tracker_cannot_be_collected():
+    def ignore_children():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        multiprocessing.get_context("spawn").Lock()
+        return "done"
+
+    pid, result = on_one_rank(ignore_children)
+    assert result == "done" and not is_running(pid)
 
 
 def test_random_numbers_differ_between_ranks_and_launches():

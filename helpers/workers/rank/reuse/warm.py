@@ -110,7 +110,10 @@ def _nothing_is_left_running() -> bool:
     if len(sys._current_frames()) > 2:  # Two threads are ours: this one, and the listener.
         return False
     # This must come after the threads. One that frees a lock would start the tracker again.
-    _stop_resource_tracker()
+    try:
+        _stop_resource_tracker()
+    except (OSError, psutil.Error):  # The launch has collected that child, or ignores SIGCHLD.
+        return False
     return not has_children()
 
 
