@@ -41,6 +41,7 @@ from helpers.memory.scripts.wrappers import Wrappers
 from helpers.memory.step import TrainingStep
 from helpers.memory.tracing import Trace
 from helpers.memory.tracking import is_in_backward
+from helpers.processes.starting import take_pipes
 from helpers.usercode import launchers, scripts
 from helpers.usercode.patching import Patches, Stock
 
@@ -48,10 +49,8 @@ _MOST_BACKWARDS_IN_A_STEP = 1024
 
 
 def main() -> NoReturn:
-    # Our messages take the process's input and output. The script reads nothing, and prints to 2.
-    requests, replies = io.FileIO(os.dup(0)), open(os.dup(1), "wb")  # noqa: SIM115
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    inbox, outbox = take_pipes()
+    requests, replies = io.FileIO(inbox), open(outbox, "wb")  # noqa: SIM115
     job, scratch = pickle.load(requests)
     gc.enable()
 

@@ -82,49 +82,82 @@ class ScriptProcess(contextlib.ExitStack):
     def __init__(self, job: Job, on_progress: Callable[[str], None]) -> None:
         super().__init__()
         self.job, self._on_progress, self.output = job, on_progress, ""
-        self._child: subprocess.Popen[bytes] | None = None
+        self._current: _Python | None = None
+        self._spare: _Python | None = None
         self._waits_before_uploads = False
 
     def trace(self, variant: Variant) -> Traced:
-        """Send a variant. The process answers with texts for progress, and then the result."""
         if variant.resize_uploads_from and not self._waits_before_uploads:
-            self.close()
-        if self._child is None:
+            self._end_current()
+        if self._current is None:
             self._waits_before_uploads = bool(variant.resize_uploads_from)
-        child = self._child or self._start()
-        assert child.stdin and child.stdout
-        try:
-            pickle.dump(variant, child.stdin)
-            child.stdin.flush()
-            while isinstance(message := pickle.load(child.stdout), str):
-                self._on_progress(message)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            message = PredictionError("the script's process died. Memory may have run out.")
-        self.output = self.output or (self._scratch / "output").read_text("utf-8", "replace")
+            self._current = self._next_python()
+        message = self._current.trace(variant, self._on_progress)
+        self.output = self.output or self._current.output()
         if not (FORKS and isinstance(message, Traced)):
-            self.close()
+            self._end_current()
         if isinstance(message, PredictionError):
             message.add_note(f"The script's output:\n{self.output}")
             raise message
         return message
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _next_python(self) -> "_Python":
+        """Return a Python in which the script has not run yet."""
+        if self._spare and self._spare.job != self.job:
+            self._spare.close()
+            self._spare = None
+        python = self._spare or self.enter_context(_Python(self.job))
+        if not FORKS:  # The next variant's Python imports PyTorch meanwhile, on another core.
+            self._spare = self.enter_context(_Python(self.job))
+        return python
+
+    def _end_current(self) -> None:
+        if self._current:
+            self._current.close()
+        self._current = None
+
+
+class _Python(contextlib.ExitStack):
+    """A new Python with a scratch folder. It starts the script when it gets its first variant."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
         real_files.remove_abandoned_folders()
         self._scratch = real_files.make_scratch()
         self.callback(shutil.rmtree, self._scratch, ignore_errors=True)
         self.callback(real_files.keep_downloads, self._scratch)
         environment = scripts.environment() | {"PYTHONUTF8": "1"}
-        if self.job.as_torchrun:
-            environment |= launchers.torchrun_variables(0, self.job.devices)
+        if job.as_torchrun:
+            environment |= launchers.torchrun_variables(0, job.devices)
         # A fork would hang if OpenMP had started its threads.
         environment |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
         program = with_our_path("from helpers.memory.scripts.inside import main; main()")
         with open(self._scratch / "output", "wb") as output:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output}
-            self._child = child = self.enter_context(start_python(program, environment, **pipes))
-        self.callback(setattr, self, "_child", None)
+            child = self.enter_context(start_python(program, environment, **pipes))
         self.callback(kill_tree, child.pid)
         end_with_this_process(child.pid)
-        assert child.stdin
-        pickle.dump((self.job, self._scratch), child.stdin)
-        return child
+        assert child.stdin and child.stdout
+        self._requests, self._replies = child.stdin, child.stdout
+        self._send((job, self._scratch))
+
+    def trace(
+        self, variant: Variant, on_progress: Callable[[str], None]
+    ) -> Traced | PredictionError:
+        """Send a variant. The process answers with texts for progress, and then the result."""
+        self._send(variant)
+        try:
+            while isinstance(message := pickle.load(self._replies), str):
+                on_progress(message)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            return PredictionError("the script's process died. Memory may have run out.")
+        return message
+
+    def output(self) -> str:
+        return (self._scratch / "output").read_text("utf-8", "replace")
+
+    def _send(self, message: object) -> None:
+        # Past the buffer, which would raise again as it closes. `trace` notices a dead process.
+        with contextlib.suppress(OSError):
+            os.write(self._requests.fileno(), pickle.dumps(message))
