@@ -20,7 +20,6 @@ from helpers.auditing.plan import Job, ranks_that_fit
 from helpers.auditing.report import Report
 from helpers.auditing.sizing import Limit
 from helpers.auditing.steps import UserCode
-from helpers.emulation.randomness import random_state_kept
 from helpers.findings import rules
 from helpers.findings.codes import most_serious_first
 from helpers.findings.outcome import Outcome
@@ -29,7 +28,7 @@ from helpers.memory.gpus import GPU, find_gpu
 from helpers.memory.meta_cuda.shapes import map_tensors, without_data
 from helpers.memory.step import Loss, MakeOptimizer, TrainingStep, check_model, cross_entropy
 from helpers.memory.strategies.units import unit_names
-from helpers.usercode.generators import seed_everything
+from helpers.usercode.generators import random_state_kept, seed_everything
 from helpers.usercode.ownership import is_users
 from helpers.workers import torchrun
 from helpers.workers.launcher import prepare

@@ -11,13 +11,13 @@ from unittest.mock import patch
 
 import torch
 
-from helpers.emulation.randomness import random_state_kept
 from helpers.labbook import blame
 from helpers.labbook.blame import CheckFault, NotAttempted
 from helpers.labbook.comparing import mismatch, show
 from helpers.labbook.exercises import Answer, Exercise
 from helpers.labbook.verdicts import ERROR, FAILED, NOT_ATTEMPTED, PASSED, Result
 from helpers.usercode import source
+from helpers.usercode.generators import random_state_kept
 from helpers.workers.errors import CollectiveError, WorkerError
 from helpers.workers.launcher import launch
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 
 from helpers.emulation.cuda_answers import NeedsRealGPU, PretendGPU, pretend_answers
-from helpers.emulation.randomness import random_state, random_state_kept
 from helpers.guards.guarding import describe_skipped, guarded
 from helpers.memory.events import Event
 from helpers.memory.gpus import GPU
@@ -32,6 +31,7 @@ from helpers.memory.strategies import STRATEGIES
 from helpers.memory.strategies.units import unit_names
 from helpers.memory.workspaces import RULES, cudnn
 from helpers.memory.workspaces.timeline import Call
+from helpers.usercode.generators import random_state, random_state_kept
 from helpers.usercode.patching import Patches
 
 _EVAL_MODE = "eval mode, which turns off dropout and transformers' gradient checkpointing"

@@ -80,6 +80,9 @@ class Plan:
     def set_flag(self, flag: Flag) -> None:
         (self.scratch / flag).touch()
 
+    def clear_flag(self, flag: Flag) -> None:
+        (self.scratch / flag).unlink(missing_ok=True)
+
     def has_flag(self, flag: Flag) -> bool:
         return (self.scratch / flag).exists()
 

@@ -4,13 +4,13 @@ import pickle
 import shutil
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
 
 from helpers.guards import real_files
 from helpers.processes.forking import ForkServer
 from helpers.rehearsal import events
 from helpers.rehearsal.following import Follower
-from helpers.rehearsal.processes import Processes
+from helpers.rehearsal.processes import Processes, start_fork_server
 from helpers.rehearsal.replay import Replay
 from helpers.rehearsal.run import Run
 from helpers.workers import pickling
@@ -43,7 +43,7 @@ class Job(ExitStack):
         plan = replace(plan, scratch=scratch)
         if replay and plan.probe:
             plan = replace(plan, probe=replace(plan.probe, replay=scratch / "replay"))
-        processes = Processes(plan, self._server)
+        processes = Processes(plan, self._running_server)
         follower = Follower(processes, as_torchrun, label)
         target, arguments = self.call[0], [*self.call[1:], *more_arguments]
         try:
@@ -57,9 +57,6 @@ class Job(ExitStack):
         except KeyboardInterrupt:
             follower.run.stopped_early = "an interrupt"
         finally:
-            if processes.server and processes.server is not self._server:
-                self._server = processes.server
-                self.callback(self._server.close)
             processes.stop()
         (scratch / "replay").unlink(missing_ok=True)
         if (output := scratch / "output-0").exists():
@@ -67,3 +64,10 @@ class Job(ExitStack):
         real_files.keep_downloads(scratch)
         self.stopped_early = follower.run.stopped_early
         return follower.run
+
+    def _running_server(self, environment: dict[str, str], output: IO[bytes]) -> ForkServer:
+        """Return the fork server of the earlier runs, or start one if that has ended."""
+        if not (self._server and self._server.is_alive()):
+            self._server = start_fork_server(environment, output)
+            self.callback(self._server.close)
+        return self._server

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -52,7 +53,7 @@ serve()
 _ROOT = str(Path(HELPERS).resolve().parent)
 
 
-def _start_fork_server(environment: dict[str, str], output: IO[bytes]) -> ForkServer:
+def start_fork_server(environment: dict[str, str], output: IO[bytes]) -> ForkServer:
     # Libraries read some of their switches as they are imported. The server gets no rank, and not
     # our `sitecustomize`, which would tie it to one run.
     environment = environment | trackers.SWITCHES | {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
@@ -62,9 +63,12 @@ def _start_fork_server(environment: dict[str, str], output: IO[bytes]) -> ForkSe
 class Processes:
     """The processes of one run."""
 
-    def __init__(self, plan: Plan, server: ForkServer | None) -> None:
-        """Reuse the fork `server` of an earlier run, if it is still alive."""
-        self.plan, self.server = plan, server if server and server.is_alive() else None
+    def __init__(
+        self, plan: Plan, get_server: Callable[[dict[str, str], IO[bytes]], ForkServer]
+    ) -> None:
+        """`get_server(environment, output)` gives the fork server that all runs share."""
+        self.plan, self._get_server = plan, get_server
+        self._server: ForkServer | None = None
         self.launch_error: BaseException | None = None
         self._children: list[subprocess.Popen[bytes]] = []
         self._forks: list[Fork] = []
@@ -82,9 +86,9 @@ class Processes:
                 started: list[Fork | subprocess.Popen[bytes]] = [*self._forks, *self._children]
                 self._exit_codes |= {process.pid: process.poll() for process in started}
         except ServerDied:  # Perhaps for lack of memory.
-            assert self.server
-            pids, self._forks = self._exit_codes or [self.server.process.pid], []
-            self._exit_codes = dict.fromkeys(pids, self.server.close() or 1)
+            assert self._server
+            pids, self._forks = self._exit_codes or [self._server.process.pid], []
+            self._exit_codes = dict.fromkeys(pids, self._server.close() or 1)
         return self._exit_codes
 
     def start_script(self, command: list[str], as_torchrun: bool) -> None:
@@ -94,10 +98,10 @@ class Processes:
         for rank, environment in enumerate(ranks if as_torchrun else [shared]):
             with open(self.plan.scratch / f"output-{rank}", "wb") as output:
                 if start_method("gloo") == "fork":
-                    self.server = self.server or _start_fork_server(shared, output)
+                    self._server = self._server or self._get_server(shared, output)
                     request = Request(self.plan, command, environment)
                     streams = None, output.fileno(), output.fileno()
-                    self._forks.append(self.server.fork(request, streams))
+                    self._forks.append(self._server.fork(request, streams))
                 else:
                     self._start_python(command, environment, output)
 
@@ -125,15 +129,15 @@ class Processes:
         self._launcher.start()
 
     def stop(self) -> None:
-        if not (exit_codes := self.exit_codes()) and self.server:  # It is still importing.
-            self.server.close()
+        if not (exit_codes := self.exit_codes()) and self._server:  # It is still importing.
+            self._server.close()
         for pid in exit_codes:
             kill_tree(pid)
         for fork in self._forks:
             fork.close()
         for child in self._children:
             child.wait()
-        (self.plan.scratch / "running").unlink(missing_ok=True)  # Any other process watches this.
+        self.plan.clear_flag("running")  # Any other process of the script watches this, and ends.
         if self._launcher:
             self._launcher.join()
 

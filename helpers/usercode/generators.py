@@ -3,7 +3,7 @@
 import pickle
 import random
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_GLOBAL = (random, np.random, torch.default_generator)  # The modules have a generator's methods.
 
 
 def _get_state(generator: Any) -> Any:
@@ -20,26 +21,35 @@ def _get_state(generator: Any) -> Any:
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
 def state_of(generator: object) -> int:
     """Return a digest of a generator's state. `random` and `np.random` count as generators."""
     state = _get_state(generator)
     return zlib.crc32(state.numpy().data if torch.is_tensor(state) else pickle.dumps(state))
 
 
+def random_state() -> list[int]:
+    """Return the three global generators' states, in a form that can be compared."""
+    return [state_of(generator) for generator in _GLOBAL]
+
+
 @contextmanager
-def states_kept(generators: Iterable[Any]) -> Iterator[None]:
-    """Put these generators back to their states after the block."""
-    before = [(generator, _get_state(generator)) for generator in generators]
+def random_state_kept(*others: object) -> Iterator[None]:
+    """Put the three global generators, and any `others`, back to their states after the block."""
+    before = [(generator, _get_state(generator)) for generator in (*_GLOBAL, *others)]
     try:
         yield
     finally:
         for generator, state in before:
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
-            elif isinstance(generator, random.Random):
-                generator.setstate(state)
-            else:
-                generator.set_state(state)
+            _set_state(generator, state)
 
 
 def seed_everything(seed: int) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils import data
 
 from helpers import audit, views
-from helpers.emulation.randomness import random_state
+from helpers.usercode.generators import random_state
 
 from .set_ups import Centre, codes, loader, net
 

@@ -7,7 +7,7 @@ from nbclient import NotebookClient
 from torch import nn
 
 from helpers import check, hint
-from helpers.emulation.randomness import random_state
+from helpers.usercode.generators import random_state
 
 from .answers import answer
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision import models
 
 from helpers import course, memory
-from helpers.emulation.randomness import random_state
+from helpers.usercode.generators import random_state
 
 from .architectures import HandAttention
 

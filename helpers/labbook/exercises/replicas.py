@@ -3,17 +3,17 @@
 On pretend devices every tensor is on the CPU, so such a mistake raises nothing.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from helpers.emulation.cuda_tensors import names_a_gpu
 from helpers.usercode.patching import Stock
+from helpers.usercode.tensors import tensors_in
 
 
 class DeviceWatcher(TorchFunctionMode):
@@ -51,7 +51,7 @@ class DeviceWatcher(TorchFunctionMode):
             yield
 
     def _add(self, tree: object) -> None:
-        self._local.update({id(tensor): tensor for tensor in _tensors(tree)})
+        self._local.update({id(tensor): tensor for tensor in tensors_in(tree)})
 
     def __torch_function__(
         self,
@@ -69,7 +69,7 @@ class DeviceWatcher(TorchFunctionMode):
             self._add(result)
             return result
         # CUDA accepts a tensor without dimensions from the CPU, as it does a Python number.
-        tensors = list(_tensors([args, kwargs]))
+        tensors = tensors_in([args, kwargs])
         if any(id(tensor) in self._local for tensor in tensors):
             self.mixed |= any(id(t) not in self._local and t.dim() > 0 for t in tensors)
             self._add(result)
@@ -84,7 +84,7 @@ class CpuWatcher(TorchFunctionMode):
         self._on_cpu: dict[int, Tensor] = {}
 
     def saw_on_cpu(self, tree: object) -> bool:
-        return any(id(tensor) in self._on_cpu for tensor in _tensors(tree))
+        return any(id(tensor) in self._on_cpu for tensor in tensors_in(tree))
 
     def __torch_function__(
         self,
@@ -105,14 +105,10 @@ class CpuWatcher(TorchFunctionMode):
             if to_cpu != (id(result) in self._on_cpu):
                 result = result.clone()  # A move returned the very same tensor.
         else:
-            to_cpu = all(id(tensor) in self._on_cpu for tensor in _tensors([args, kwargs]))
+            to_cpu = all(id(tensor) in self._on_cpu for tensor in tensors_in([args, kwargs]))
         if to_cpu:
             self._on_cpu[id(result)] = result
         return result
-
-
-def _tensors(tree: object) -> Iterable[Tensor]:
-    return (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
 
 
 def _chooses_a_device(func: object, args: Sequence[object], kwargs: dict[str, object]) -> bool:

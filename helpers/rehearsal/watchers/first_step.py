@@ -25,7 +25,6 @@ from helpers.comparing.noise import NoiseOfShares, RepeatableNoise
 from helpers.comparing.statistics import running_statistics
 from helpers.emulation.batchnorm import enable_sync_batchnorm_on_cpu
 from helpers.emulation.cuda_tensors import keep_active
-from helpers.emulation.randomness import random_state_kept
 from helpers.rehearsal import events
 from helpers.rehearsal.replay import (
     FirstLayerInput,
@@ -45,7 +44,7 @@ from helpers.rehearsal.watchers.weights import (
     gradient_length,
     parts_of,
 )
-from helpers.usercode.generators import state_of
+from helpers.usercode.generators import random_state_kept, state_of
 from helpers.usercode.patching import Stock
 from helpers.usercode.tensors import digest, is_plain, tensors_in
 

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from helpers.emulation.randomness import random_state_kept
-from helpers.usercode.generators import generators_of, seed_everything, states_kept
+from helpers.usercode.generators import generators_of, random_state_kept, seed_everything
 from helpers.usercode.ownership import is_users
 from helpers.usercode.samples import fingerprint, leaves
 
@@ -64,7 +63,7 @@ def identify_dataset(dataset: Any) -> int | None:
     """
     try:
         places = sorted({int(i) for i in np.linspace(0, len(dataset) - 1, _FINGERPRINT_SAMPLES)})
-        with states_kept(generators_of(dataset).values()):
+        with random_state_kept(*generators_of(dataset).values()):
             first, second = (_read_parts(dataset, places) for _ in range(2))
     except Exception:  # Its keys are not numbers, say. The report lists the samples as unchecked.
         return None
@@ -73,9 +72,8 @@ def identify_dataset(dataset: Any) -> int | None:
 
 
 def _read_parts(dataset: Any, places: list[int]) -> list[int]:
-    with random_state_kept():
-        seed_everything(0)
-        return [fingerprint(part) for place in places for part in leaves(dataset[place])]
+    seed_everything(0)
+    return [fingerprint(part) for place in places for part in leaves(dataset[place])]
 
 
 def read_contents(dataset: Any, keys: Sequence[object]) -> list[int] | None:
@@ -84,7 +82,7 @@ def read_contents(dataset: Any, keys: Sequence[object]) -> list[int] | None:
         return None
     start, digests = time.process_time(), list[int]()
     try:
-        with random_state_kept(), states_kept(generators_of(dataset).values()):
+        with random_state_kept(*generators_of(dataset).values()):
             for key in keys:
                 seed_everything(0)
                 digests.append(fingerprint(dataset[key]))
