@@ -81,8 +81,12 @@ def guarded() -> Iterator[Guard]:
 def prepare_for_forks() -> None:
     """Search the imported modules for functions to wrap now, so that no fork has to do it again."""
     # It takes each fork a quarter of a second, since touching an object copies its page.
-    with guarded():
-        pass
+    # No scratch folder is made: a server can outlive the temporary folder that it was given.
+    with switch.lock:
+        _wrap_everything()
+        switch.turn_on()
+        if not _guards:
+            switch.turn_off()
 
 
 def describe_skipped(guard: Guard) -> list[str]:
@@ -190,7 +194,8 @@ _AUDIT_EVENTS = {
 
 
 def _refuse_bypass(event: str, args: tuple[object, ...]) -> None:
-    if event in _AUDIT_EVENTS and (guard := switch.current()):
+    # Python still calls this as it exits, when it may have set this module's names to None.
+    if _guards and event in _AUDIT_EVENTS and (guard := switch.current()):
         _AUDIT_EVENTS[event](guard, event, args)
 
 

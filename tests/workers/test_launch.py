@@ -255,6 +255,27 @@ def test_the_spawned_path_needs_nothing_from_posix():
 
 @linux_only
 @pytest.mark.slow
+def test_a_fork_server_outlives_the_folders_that_it_was_started_in(tmp_path):
+    program = """if True:
+        import os, tempfile, torch
+        from helpers import launch
+        from helpers.workers.startup import preloaded
+        home = os.getcwd()
+        with tempfile.TemporaryDirectory() as folder, preloaded(["helpers.guards.guarding"]):
+            os.environ["TMPDIR"] = folder
+            os.chdir(folder)
+            first = launch(os.getppid)
+            del os.environ["TMPDIR"]
+            os.chdir(home)
+        with preloaded(["wave"]):
+            print(launch(os.getppid) == first)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert printed == "True\n"
+
+
+@linux_only
+@pytest.mark.slow
 def test_a_fork_server_that_is_forked_from_the_caller():
     program = """if True:
         import psutil, torch
