@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import nbformat
-
 from helpers.labbook.material import is_course_notebook
 
 ROOT = Path(__file__).parents[1].resolve()
@@ -14,4 +12,6 @@ LESSONS, ELECTIVES, SOLUTIONS = (
 
 
 def code_cells(path):
+    import nbformat  # Not at the top: it takes a second, and many tests' ranks import this file.
+
     return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]

@@ -12,8 +12,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-import nbformat
-
+from helpers.labbook.notebook_files import parse_notebook
 from tests.material import ELECTIVES, LESSONS, ROOT
 
 PAGES = [*LESSONS, *ELECTIVES, *sorted(ROOT.glob("docs/*.md")), ROOT / "README.md"]
@@ -30,8 +29,7 @@ class Block:
 def text_of(page):
     if page.suffix == ".md":
         return page.read_text("utf-8")
-    cells = nbformat.read(page, 4).cells
-    return "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    return "\n".join(parse_notebook(page.read_bytes()).sources("markdown"))
 
 
 BLOCKS = [
