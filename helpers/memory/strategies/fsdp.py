@@ -100,6 +100,8 @@ class FullyShard(Strategy):
         if unit.is_gathered or not unit.shards:
             return
         self._all_gather(unit)
+        # Before PyTorch 2.15, a local variable of `wait_for_unshard` keeps the previous buffer too.
+        _kept_until_return = self.last_received if torch.__version__ < "2.15" else None
         if in_forward:
             self.last_received = unit.received
         # Autograd has saved the parameters themselves, so FSDP frees and refills their storage.
