@@ -58,10 +58,27 @@ def test_cpu_in_a_log_line_leaves_the_device_variable_on_the_gpu():
         logged = value.detach().to(DEVICE).to("cpu")
         back = value.detach().to(device="cpu").to(DEVICE)
         made = torch.zeros(1, device=torch.device("cpu"))
-        assert back.is_cuda and not (logged.is_cuda or made.is_cuda)
+        by_keyword = value.detach().to(device="cpu")
+        assert back.is_cuda and not (logged.is_cuda or made.is_cuda or by_keyword.is_cuda)
         return value
 
     assert memory.predict(classifier(), batch(), loss=loss).by_kind["activations"] >= 4 * MiB
+
+
+def test_a_product_of_halves_that_is_summed_in_fp32():
+    def loss(model, batch):
+        left, right = (
+            torch.ones(1024, n, device="cuda", dtype=torch.bfloat16) for n in (1024, 512)
+        )
+        total = torch.mm(left, right, out_dtype=torch.float32)
+        again = torch.addmm(total, left, right, out_dtype=torch.float32)
+        assert torch.addmm(total, left, right, out_dtype=torch.float32, out=total) is total
+        assert (again.shape, again.dtype) == (total.shape, total.dtype)
+        assert (total.shape, total.dtype) == ((1024, 512), torch.float32)
+        return model(batch[0]).sum()
+
+    # The factors take 2 and 1 MiB. The two results, and the two hidden layers, take 2 MiB each.
+    assert memory.predict(classifier(), batch(), loss=loss).by_kind["activations"] == 11 * MiB
 
 
 def test_the_step_hears_that_it_is_on_a_gpu():

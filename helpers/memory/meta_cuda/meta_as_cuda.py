@@ -237,7 +237,8 @@ def _call_spells_cpu(code: CodeType, offset: int) -> bool:
             return True
         # The call begins at its `.to`, or else where its source does.
         begins_call = step.argval == "to" or start_in_source(step) == start_in_source(before[-1])
-        if step.opname.startswith("LOAD") and begins_call:
+        # From Python 3.13 on, the keywords' names are a constant with the position of the call.
+        if step.opname.startswith("LOAD") and step.opname != "LOAD_CONST" and begins_call:
             break
     return False
 

@@ -152,6 +152,8 @@ def _product(call: Operation) -> Tensor:
         raise RuntimeError(
             f"mat1 and mat2 must have the same dtype, but got {left.dtype} and {right.dtype}"
         )
+    if isinstance(out_dtype := call.args[-1], torch.dtype):  # PyTorch 2.11's rule misreads this.
+        return call.kwargs.get("out", torch.matmul(left, right).to(out_dtype))
     return _run_meta_rule(call)
 
 
