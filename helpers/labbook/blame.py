@@ -45,6 +45,7 @@ def is_stub(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     """Return the exception's type and its last line, which is where DataParallel puts the cause."""
-    name = type(error).__name__
+    # Python has private subclasses, such as `_IncompleteInputError` for a `SyntaxError`.
+    name = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__[0] != "_")
     last = str(error).strip().rpartition("\n")[2].removeprefix(f"{name}: ")
     return f"{name}: {last}" if last else name

@@ -16,8 +16,12 @@ from .set_ups import codes, loader, net
 SAMPLES = list(loader(64, 1).dataset)
 
 
+def everything():
+    return 0, 1
+
+
 class Stream(data.IterableDataset):
-    def __init__(self, place=lambda: (0, 1)):
+    def __init__(self, place=everything):
         self.place = place
 
     def __len__(self):

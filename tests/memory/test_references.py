@@ -22,6 +22,8 @@ DTYPES = None, torch.float16, torch.bfloat16
 def fake_cuda_peaks():
     if not torch.version.cuda or torch.cuda.is_available():
         pytest.skip("fake CUDA tensors need a CUDA build on a machine with no GPU")
+    if torch.__version__ < "2.12":
+        pytest.skip("the fake CUDA tensors of PyTorch 2.11 need a driver")
     return json.loads(subprocess.check_output([sys.executable, "-m", "tests.memory.fake_cuda"]))
 
 
