@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import textwrap
 from functools import partial
 from pathlib import Path
@@ -238,6 +239,15 @@ def test_the_longest_sample_decides_and_a_long_validation_is_cut():
     """
     found = memory.predict_script(write(script), gpu=SMALL)
     assert "4 × 900" in found.facts["batch"] and "largest of the 400" in repr(found)
+
+
+def test_with_no_fork_a_spare_python_gets_torchruns_variables_and_is_removed(monkeypatch):
+    monkeypatch.setenv("BATCHLAB_START_METHOD", "spawn")
+    monkeypatch.setattr(process, "FORKS", False)
+    monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=Path.cwd()))
+    script = write('model = network().to(int(os.environ["LOCAL_RANK"]))', LOOP)
+    assert_same_peak(memory.predict_script(script, gpu=SMALL), by_hand())
+    assert not list(Path(tempfile.gettempdir()).glob("bl*"))
 
 
 def test_a_script_with_no_loader_that_accumulates_and_expects_torchrun():
